@@ -1,0 +1,48 @@
+"""What this process can tell about the machine or container that it runs in."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def identity() -> str:
+    """Return a name that is equal for processes that can open each other's shared memory.
+
+    Containers on one machine have the same boot id, and their own namespaces.
+    """
+    facts = [
+        Path("/proc/sys/kernel/random/boot_id").read_text(),
+        *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user")),
+        str(os.geteuid()),
+    ]
+    return f"{socket.gethostname()}/{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"
+
+
+def cores() -> int:
+    """Return the number of cores that this process may use, after affinity and CPU quotas."""
+    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *_quotas()])))
+
+
+def _quotas() -> Iterator[float]:
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # cgroup v2
+            root, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):  # a quota binds every group below it
+            with contextlib.suppress(OSError):
+                quota, period = " ".join((root / group / f).read_text() for f in files).split()
+                if quota not in ("max", "-1"):
+                    yield int(quota) / int(period)

@@ -1,0 +1,119 @@
+"""A rank's end of its connection to the driver."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from hvrun._control import stacks
+from hvrun._control.channel import Channel
+from hvrun._control.messages import Abort, Departure, Fetch, Post, Report, Survey, Waiting
+from hvrun._errors import PeerError
+
+WAKE_SECONDS = 0.1
+"""How often a thread that waits for its peers wakes to call `Link.check`."""
+
+current: Link | None = None
+"""This process's link, if a launcher started it as a rank."""
+
+
+class Engine(Protocol):
+    """What the link asks of the engine that runs in its process."""
+
+    def report(self) -> Report: ...
+
+    def close(self, final: bool) -> None: ...
+
+
+class Link:
+    """Answers the hub on a thread of its own, so a rank can report while its code is busy."""
+
+    def __init__(self, channel: Channel, rank: int, hosts: tuple[str, ...]) -> None:
+        self.rank = rank
+        self.hosts = hosts
+        """Each rank's host. Ranks with equal entries can share memory."""
+        self.local_host = channel.local_host
+        self.engine: Engine | None = None
+        self.generation = 0
+        self.forked = False
+        self._channel = channel
+        self._arrived = threading.Condition()
+        self._values: dict[tuple[int, str], bytes] = {}
+        self._aborts: dict[int, str] = {}
+        self._others: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._driver_gone = False
+        self._last_ping = 0.0
+        os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+        threading.Thread(target=self._listen, name="hvrun-link", daemon=True).start()
+
+    def send(self, message: object) -> None:
+        # A forked child shares the socket, and its bytes would land inside the rank's messages.
+        if not self.forked:
+            with contextlib.suppress(OSError):  # _listen notices that the driver has gone
+                self._channel.send(message)
+
+    def receive(self) -> Any:
+        """Wait for a message that is the launcher's business. None means that the driver left."""
+        return self._others.get()
+
+    def post(self, generation: int, key: str, value: bytes) -> None:
+        self.send(Post(generation, key, value))
+
+    def fetch(self, generation: int, key: str, check: Callable[[], None]) -> bytes:
+        """Wait for a value that some rank posts, calling `check` meanwhile."""
+        self.send(Fetch(generation, key))
+        while True:
+            with self._arrived:
+                if self._arrived.wait_for(lambda: (generation, key) in self._values, WAKE_SECONDS):
+                    return self._values.pop((generation, key))
+            check()
+
+    def check(self, generation: int, waited: float) -> None:
+        """Raise if waiting is hopeless. Otherwise let the hub know, so that it can find out."""
+        if generation in self._aborts:
+            raise PeerError(self._aborts[generation])
+        if self._driver_gone:
+            raise PeerError("The driver of this job has gone.")
+        now = time.monotonic()
+        if min(waited, now - self._last_ping) >= WAKE_SECONDS:
+            self._last_ping = now
+            self.send(Waiting(waited))
+
+    def finish(self) -> None:
+        """Tell the peers that this rank will take part in nothing more."""
+        if self.engine:
+            self.engine.close(final=True)
+        else:
+            self.send(Departure(self.generation + 1, final=True))
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                self._handle(self._channel.receive())
+        self._driver_gone = True
+        self._others.put(None)
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case Post(generation, key, value):
+                with self._arrived:
+                    self._values[generation, key] = value
+                    self._arrived.notify_all()
+            case Abort(generation, reason):
+                self._aborts[generation] = reason
+            case Survey():
+                engine = self.engine
+                self.send(engine.report() if engine else _report_without_engine())
+            case _:
+                self._others.put(message)
+
+
+def _report_without_engine() -> Report:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return Report(line=stacks.user_line(frame), stack=stacks.user_stack(frame)) if frame else Report()

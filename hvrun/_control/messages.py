@@ -1,0 +1,96 @@
+"""What a rank's link and the driver's hub say to each other.
+
+A generation counts a rank's calls of `init`, so that nothing from before a `shutdown` is taken
+for something after it. A group is one process set's line of communication within a generation.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Post:
+    """Rank to hub: publish a value. Hub to rank: the value that it asked for."""
+
+    generation: int
+    key: str
+    value: bytes
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Rank to hub: send this value once someone has posted it."""
+
+    generation: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Rank to hub: show the user this warning, unless another rank has sent the same."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Log:
+    """Rank to driver: text from `log_to_driver`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Departure:
+    """Rank to hub: it has shut down, or with `final` has finished for good."""
+
+    generation: int
+    final: bool
+    rounds: dict[int, int] = field(default_factory=dict)  # completed, by group
+    last_operation: str = ""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Rank to hub: it has been waiting for its peers for this long."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Hub to rank: send a Report."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An operation that a rank has submitted, and that has not started."""
+
+    group: int
+    members: tuple[int, ...]
+    round: int  # the group's round that this rank needs to complete next
+    name: str
+    label: str
+    seconds: float
+    awaited: bool  # some thread is blocked on it
+    is_join: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    """Rank to hub: what it is doing."""
+
+    generation: int = 0
+    pending: tuple[Pending, ...] = ()
+    blocked: bool = False  # it can submit nothing until an awaited operation completes
+    activity: int = 0  # changes whenever it submits or completes anything
+    line: str = ""
+    stack: str = ""
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Hub to rank: fail the operations of this generation."""
+
+    generation: int
+    reason: str

@@ -1,0 +1,38 @@
+"""Find the user's code in the stacks of running threads."""
+
+from __future__ import annotations
+
+import os
+import site
+import sysconfig
+import traceback
+from types import FrameType
+
+_HVRUN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_LIBRARIES = (_HVRUN, *_PYTHON, *site.getsitepackages(), site.getusersitepackages())
+_STACK_DEPTH = 8
+
+
+def _is_users(filename: str) -> bool:
+    # AutoGraph rewrites functions into temporary files, whose lines mean nothing to their author.
+    return not filename.startswith(_LIBRARIES) and "__autograph_generated" not in filename
+
+
+def runs_user_code(frame: FrameType) -> bool:
+    return any(_is_users(outer.f_code.co_filename) for outer, _ in traceback.walk_stack(frame))
+
+
+def user_line(frame: FrameType) -> str:
+    """Return `file:line` of the innermost user code, or else of the library that called hvrun."""
+    places = [(outer.f_code.co_filename, line) for outer, line in traceback.walk_stack(frame)]
+    places.sort(key=lambda place: (not _is_users(place[0]), place[0].startswith(_HVRUN)))
+    filename, line = places[0]
+    return f"{os.path.basename(filename)}:{line}"
+
+
+def user_stack(frame: FrameType) -> str:
+    """Format the user's frames and the innermost one, as a traceback does."""
+    *outer, innermost = traceback.extract_stack(frame)
+    shown = [*(entry for entry in outer if _is_users(entry.filename)), innermost]
+    return "".join(traceback.format_list(shown[-_STACK_DEPTH:]))

@@ -1,0 +1,63 @@
+"""The one table of settings, and how they are read from environment variables."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+TRANSPORTS = ("auto", "shm", "gloo")
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCH |= {"0": False, "false": False, "no": False, "off": False}
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _SWITCH:
+        raise ValueError("use 1 or 0")
+    return _SWITCH[text.lower()]
+
+
+def _seconds(text: str) -> float:
+    seconds = float(text)
+    if not 0 <= seconds < math.inf:
+        raise ValueError("use a number of seconds that is not negative")
+    return seconds
+
+
+def _transport(text: str) -> str:
+    if text.lower() not in TRANSPORTS:
+        raise ValueError(f"use one of {', '.join(TRANSPORTS)}")
+    return text.lower()
+
+
+def _setting(variable: str, parse: Callable[[str], Any], default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"variable": variable, "parse": parse})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """docs/settings.md explains each one."""
+
+    transport: str = _setting("HVRUN_TRANSPORT", _transport, "auto")
+    sync_replicas: bool = _setting("HVRUN_SYNC_REPLICAS", _switch, True)
+    start_timeout: float = _setting("HOROVOD_SPARK_START_TIMEOUT", _seconds, 600.0)
+    dynamic_process_sets: bool = _setting("HOROVOD_DYNAMIC_PROCESS_SETS", _switch, False)
+    timeline: str = _setting("HOROVOD_TIMELINE", str, "")
+    timeline_mark_cycles: bool = _setting("HOROVOD_TIMELINE_MARK_CYCLES", _switch, False)
+    stall_check_disabled: bool = _setting("HOROVOD_STALL_CHECK_DISABLE", _switch, False)
+    stall_warning_seconds: float = _setting("HOROVOD_STALL_CHECK_TIME_SECONDS", _seconds, 60.0)
+    stall_shutdown_seconds: float = _setting("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", _seconds, 0.0)
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str]) -> Settings:
+        """Parse the variables that are set; a bad value is a ValueError that names it."""
+        values = {}
+        for field in dataclasses.fields(cls):
+            variable = field.metadata["variable"]
+            if text := environ.get(variable, "").strip():
+                try:
+                    values[field.name] = field.metadata["parse"](text)
+                except ValueError as error:
+                    raise ValueError(f"{variable}={text!r} is not valid: {error}.") from None
+        return cls(**values)
