@@ -1,6 +1,9 @@
 """Run Horovod and HorovodRunner code unchanged on today's PyTorch, TensorFlow and Spark."""
 
+from hvrun._aliases import prefer_aliases
+from hvrun._control.driver_log import log_to_driver
 from hvrun._errors import RankError
+from hvrun._runner import HorovodRunner
 
 __version__ = "0.1.0"
-__all__ = ["RankError"]
+__all__ = ["HorovodRunner", "RankError", "log_to_driver", "prefer_aliases"]

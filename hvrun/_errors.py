@@ -13,6 +13,13 @@ class HorovodInternalError(RuntimeError):
     """A collective operation failed."""
 
 
+class NotInitializedError(HorovodInternalError, ValueError):
+    """Horovod raises one base class or the other for this, depending on the call."""
+
+    def __init__(self, message: str = "Horovod has not been initialized; use hvd.init().") -> None:
+        super().__init__(message)
+
+
 class MismatchError(HorovodInternalError):
     """The ranks asked for one operation in different ways. The job stays usable."""
 

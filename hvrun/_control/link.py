@@ -34,8 +34,9 @@ class Engine(Protocol):
 class Link:
     """Answers the hub on a thread of its own, so a rank can report while its code is busy."""
 
-    def __init__(self, channel: Channel, rank: int, hosts: tuple[str, ...]) -> None:
+    def __init__(self, channel: Channel, rank: int, hosts: tuple[str, ...], secret: bytes) -> None:
         self.rank = rank
+        self.secret = secret
         self.hosts = hosts
         """Each rank's host. Ranks with equal entries can share memory."""
         self.local_host = channel.local_host

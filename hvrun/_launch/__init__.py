@@ -1,0 +1,1 @@
+"""Starts the ranks of a job, watches them, and brings back their output and result."""

@@ -1,0 +1,74 @@
+"""Pick the cause of a failed job from among its casualties, and put it in words."""
+
+from __future__ import annotations
+
+import enum
+import os
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hvrun._errors import RankError
+from hvrun._launch.logs import Logs
+from hvrun._launch.protocol import Halted, Raised
+
+_SIGNAL_HINTS: dict[int, str] = {
+    signal.SIGKILL: "If nobody killed it, it probably ran out of memory: try a smaller batch.",
+    signal.SIGSEGV: "That is a crash in native code.",
+    signal.SIGBUS: "A full /dev/shm, which data loader workers fill, is a common cause.",
+}
+_SIGNAL_NAMES = {member.value: member.name for member in signal.Signals}
+
+
+class Blame(enum.IntEnum):
+    # A rank that raises stays alive until the job is stopped, so it can't make another die.
+    # A rank that dies can make others raise.
+    DIED = 0
+    RAISED = 1
+    LOST_PEER = 2
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    blame: Blame
+    what: str
+    pid: int | None = None
+    traceback: str = ""
+    exception: bytes = b""
+
+    @classmethod
+    def of_exception(cls, rank: int, raised: Raised) -> Failure:
+        blame = Blame.LOST_PEER if raised.by_peer else Blame.RAISED
+        return cls(rank, blame, raised.summary, raised.pid, raised.traceback, raised.pickle)
+
+    @classmethod
+    def of_halt(cls, halted: Halted, seconds: float) -> Failure:
+        status, after = halted.status, f"after {seconds:.0f} s"
+        if os.WIFSTOPPED(status):
+            what = f"was stopped by {_signal_name(os.WSTOPSIG(status))} and not continued."
+        elif os.WIFSIGNALED(status):
+            number = os.WTERMSIG(status)
+            what = f"was killed by {_signal_name(number)} {after}. {_SIGNAL_HINTS.get(number, '')}"
+        else:
+            what = f"exited with status {os.WEXITSTATUS(status)} {after}, before it had returned."
+        return cls(halted.rank, Blame.DIED, what.strip(), halted.pid)
+
+    def error(self, hostname: str, logs: Logs) -> RankError:
+        place = f"{hostname}, pid {self.pid}" if self.pid else hostname
+        parts = [f"rank {self.rank} ({place}) {self.what}"]
+        if self.traceback:
+            parts.append(self.traceback.strip())
+        elif tail := logs.tail(self.rank):
+            parts.append(f"Its last output:\n{tail}")
+        parts.append(f"Full log: {logs.path(self.rank)}")
+        return RankError("\n\n".join(parts), self.rank)
+
+
+def root_cause(failures: Sequence[Failure]) -> Failure:
+    # The order of arrival breaks ties, because the hosts' clocks differ.
+    return min(failures, key=lambda failure: failure.blame)
+
+
+def _signal_name(number: int) -> str:
+    return _SIGNAL_NAMES.get(number, f"signal {number}")

@@ -1,0 +1,3 @@
+"""Databricks' name for hvrun's runner."""
+
+from hvrun import HorovodRunner

@@ -1,0 +1,1 @@
+from hvrun import log_to_driver
