@@ -110,7 +110,9 @@ class Hub:
             activity = scene.reports[rank].activity
             unchanged = rank in before and before[rank][0] == activity
             self._deadlock[rank] = before[rank] if unchanged else (activity, now)
-        lasting = {r for r, (_, since) in self._deadlock.items() if now - since >= _DEADLOCK_SECONDS}
+        lasting = {
+            r for r, (_, since) in self._deadlock.items() if now - since >= _DEADLOCK_SECONDS
+        }
         return scene.deadlocked(lasting)
 
     def _check_stalls(self, scene: Scene, now: float) -> None:

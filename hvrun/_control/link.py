@@ -117,4 +117,6 @@ class Link:
 
 def _report_without_engine() -> Report:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return Report(line=stacks.user_line(frame), stack=stacks.user_stack(frame)) if frame else Report()
+    return (
+        Report(line=stacks.user_line(frame), stack=stacks.user_stack(frame)) if frame else Report()
+    )

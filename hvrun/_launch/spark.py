@@ -25,7 +25,7 @@ class SparkBackend:
         self.slots = [1] * spark_session.claim_size(self._spark, ranks, timeout)
         self.path = modules.user_path()
         conf = self._spark.getConf()
-        if self._spark.master.startswith("local"):
+        if str(self._spark.master).startswith("local"):
             self.listen_host = self.driver_host = "127.0.0.1"
         else:
             self.driver_host = conf.get("spark.driver.host", "").strip("[]")

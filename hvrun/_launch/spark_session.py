@@ -77,7 +77,7 @@ def claim_size(spark: SparkContext, ranks: int, timeout: float) -> int:
 
 
 def _is_in_process(spark: SparkContext) -> bool:
-    return re.fullmatch(r"local(\[.*\])?", spark.master) is not None
+    return re.fullmatch(r"local(\[.*\])?", spark.master or "") is not None
 
 
 def _count_slots(spark: SparkContext) -> int:

@@ -158,7 +158,9 @@ class _Supervisor:
         for index in list(self._silence):
             self._silence[index] += elapsed
             if self._silence[index] > _SILENCE_SECONDS:
-                self._lose_agent(index, f"was lost: its host was silent for {_SILENCE_SECONDS:g} s.")
+                self._lose_agent(
+                    index, f"was lost: its host was silent for {_SILENCE_SECONDS:g} s."
+                )
         self._hub.tick()
         self._logs.tick()
         if self._deadline == math.inf:

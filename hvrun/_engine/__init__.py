@@ -1,0 +1,1 @@
+"""Horovod's semantics on NumPy arrays, written once for every framework."""

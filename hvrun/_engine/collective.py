@@ -1,0 +1,92 @@
+"""What all collective operations have in common: a name, terms to agree on, and an outcome."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from hvrun._transport.arithmetic import Array, dtype_name
+from hvrun._transport.base import Transport
+
+if TYPE_CHECKING:
+    from hvrun._engine.group import Group
+
+Layout = tuple[tuple[str, tuple[int, ...]], ...]
+"""The dtype and shape of each array."""
+
+
+class Collective:
+    """One rank's side of one operation. Constructing it checks the arguments and sends nothing.
+
+    Arrays must be C-contiguous. `terms` and `particular` hold only what marshal can carry.
+    """
+
+    kind: ClassVar[str]
+    terms: Any = None
+    """What every rank must say alike."""
+    particular: Any = None
+    """What the others need to know about this rank's part."""
+    device = "cpu"
+    """Where the caller's tensors live. The ranks must agree on it too."""
+    note = ""
+    """Said of this operation in reports of stalls."""
+    finish: Callable[[Any], Any] | None = None
+    """Turns the outcome into the caller's result, on whichever thread completes it."""
+
+    started = False
+    done = False
+    result: Any = None
+    error: BaseException | None = None
+
+    def __init__(self, group: Group, name: str | None) -> None:
+        self.group = group
+        self.given_name = name
+        self.name = ""  # unique among the pending operations; the group sets it
+        self.created = time.monotonic()
+
+    @property
+    def label(self) -> str:
+        if self.given_name is None:
+            return f"{self.kind} #{self.name.rpartition('.')[2]}{self.note}"
+        return f"{self.kind} {self.given_name!r}{self.note}"
+
+    @classmethod
+    def describe(cls, terms: Any) -> str:
+        """Put one rank's terms in words."""
+        return str(terms)
+
+    def execute(self, transport: Transport, particulars: dict[int, Any]) -> Any:
+        """Do the work, in step with the other members. MismatchError must come on all or none."""
+        raise NotImplementedError
+
+    def run(self) -> Any:
+        """Submit, and wait for the result."""
+        self.group.submit(self, background=False)
+        return self.wait()
+
+    def start(self) -> None:
+        """Submit, to be completed in the background."""
+        self.group.submit(self, background=True)
+
+    def wait(self) -> Any:
+        if not self.done:
+            self.group.wait(self)
+        if self.error:
+            raise self.error
+        return self.result
+
+
+def layout(arrays: list[Array], skip: int = 0) -> Layout:
+    return tuple([(dtype_name(array.dtype), array.shape[skip:]) for array in arrays])
+
+
+def describe_layout(arrays: Layout, ragged: bool = False) -> str:
+    shapes = (", ".join(["*"] * ragged + [str(n) for n in shape]) for _, shape in arrays)
+    return "; ".join(f"{name} [{shape}]" for (name, _), shape in zip(arrays, shapes, strict=True))
+
+
+def flat_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

@@ -1,0 +1,84 @@
+"""Run the operations that a round has matched, or fail them where the ranks disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from hvrun._control.stalls import name_ranks, tabulate
+from hvrun._engine.barriers import Barrier, Join
+from hvrun._engine.collective import Collective
+from hvrun._engine.gradients import Gradients
+from hvrun._engine.matching import Match
+from hvrun._engine.reductions import Allreduce, Reducescatter, reduce_together
+from hvrun._engine.transfers import Allgather, Alltoall, Broadcast
+from hvrun._errors import MismatchError
+from hvrun._transport.base import Transport
+
+if TYPE_CHECKING:
+    from hvrun._engine.group import Group
+
+_CLASSES = (Allgather, Allreduce, Alltoall, Barrier, Broadcast, Gradients, Join, Reducescatter)
+_KINDS: dict[str, type[Collective]] = {cls.kind: cls for cls in _CLASSES}
+_OUT_OF_STEP = (
+    "Between two optimizer steps, every rank must run backward() equally often, unless "
+    "backward_passes_per_step covers all its passes; and all ranks must take the same steps."
+)
+
+
+def execute(
+    group: Group, transport: Transport, matches: list[Match], own: Mapping[str, Collective]
+) -> Iterator[tuple[Collective, Any]]:
+    """Yield each operation with its outcome or its MismatchError. Allreduces travel together."""
+    fused: list[Allreduce] = []
+    others: list[tuple[Collective, Match]] = []
+    for match in matches:
+        collective = own[match.name] if group.index in match.terms else None
+        try:
+            collective = _agree(group, match, collective)
+        except MismatchError as error:
+            if collective:
+                yield collective, error
+            continue
+        collective.started = True
+        if isinstance(collective, Allreduce):
+            fused.append(collective)
+        else:
+            others.append((collective, match))
+    if fused:
+        reduce_together(transport, group, [item for each in fused for item in each.work])
+        for each in fused:
+            yield each, each.targets
+    for collective, match in others:
+        try:
+            outcome = collective.execute(transport, match.particulars)
+        except MismatchError as error:
+            outcome = error
+        yield collective, outcome
+
+
+def _agree(group: Group, match: Match, collective: Collective | None) -> Collective:
+    """Return this rank's side of the match: its own operation, or a stand-in if it has joined."""
+    views = list(match.terms.values())
+    unanimous = views.count(views[0]) == len(views)
+    if collective and unanimous and len(views) == group.size:
+        return collective
+    cls = _KINDS[match.name.partition(".")[0]]
+    label = collective.label if collective else match.name
+    if not unanimous:
+        mixed = len({device for device, _ in views}) > 1
+        table = tabulate(
+            {
+                group.ranks[member]: cls.describe(terms) + f" on {device}" * mixed
+                for member, (device, terms) in match.terms.items()
+            }
+        )
+        cure = f"\n{_OUT_OF_STEP}" if cls is Gradients else ""
+        raise MismatchError(f"The ranks disagree on {label}:\n{table}{cure}")
+    if issubclass(cls, (Allreduce, Barrier, Gradients)):
+        return collective or cls.stand_in(group, views[0][1])
+    joined = [rank for member, rank in enumerate(group.ranks) if member not in match.terms]
+    raise MismatchError(
+        f"{label} is not supported while {name_ranks(joined)} waits in join(): "
+        "a rank that has joined takes part only in allreduces and barriers."
+    )

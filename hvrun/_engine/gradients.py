@@ -1,0 +1,147 @@
+"""The collective that reduces all of a step's gradients at once.
+
+Ranks may have different gradients, as when they take different branches. While all have the same
+ones, only a digest of their description travels.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from hvrun._control.stalls import tabulate
+from hvrun._engine.collective import Collective, describe_layout
+from hvrun._engine.reductions import check_reduction, reduce_together
+from hvrun._engine.transfers import gather_rows
+from hvrun._errors import MismatchError
+from hvrun._transport import arithmetic
+from hvrun._transport.arithmetic import Array, Reduction
+from hvrun._transport.base import Transport
+
+if TYPE_CHECKING:
+    from hvrun._engine.group import Group
+
+_Form = tuple[str, tuple[int, ...], tuple[int, ...] | None, tuple[int, float, float]]
+"""A dtype, a shape, the shape of one index if sparse, and a reduction."""
+
+
+class Gradient(NamedTuple):
+    """Dense `values` are reduced in place. Sparse ones have a row of int64 `indices` per row."""
+
+    values: Array
+    reduction: Reduction
+    indices: Array | None = None
+
+    def form(self) -> _Form:
+        name, shape = arithmetic.dtype_name(self.values.dtype), self.values.shape
+        op, prescale, postscale = self.reduction
+        if self.indices is None:
+            return name, shape, None, (op, prescale, postscale)
+        return name, shape[1:], self.indices.shape[1:], (op, prescale, postscale)
+
+    @classmethod
+    def zero(cls, form: _Form) -> Gradient:
+        name, shape, index_shape, reduction = form
+        dtype = arithmetic.named_dtype(name)
+        if index_shape is None:
+            return cls(np.zeros(shape, dtype), Reduction(*reduction))
+        indices = np.zeros((0, *index_shape), np.int64)
+        return cls(np.zeros((0, *shape), dtype), Reduction(*reduction), indices)
+
+
+class Gradients(Collective):
+    """The result maps every key that any rank gave to its reduced Gradient.
+
+    For a key that only others gave, `supply` is called with zeros of their form. It returns this
+    rank's part, which may be those zeros, or None if it knows no such key. That is a mismatch.
+    """
+
+    kind = "gradients"
+
+    def __init__(
+        self,
+        group: Group,
+        name: str,
+        gradients: dict[str, Gradient],
+        supply: Callable[[str, Gradient], Gradient | None] = lambda key, zero: zero,
+        step: int | None = None,
+    ) -> None:
+        """`step` is this rank's count of optimizer steps, if the ranks should agree on it."""
+        super().__init__(group, name)
+        for reduction in {gradient.reduction for gradient in gradients.values()}:
+            check_reduction(group, reduction)
+        self._gradients = dict(sorted(gradients.items()))
+        self._supply = supply
+        self.terms = step
+        self.particular = hashlib.sha256(self._description()).digest()[:16]
+        self.contributors = group.size
+        """How many ranks took part and had not joined."""
+
+    @property
+    def label(self) -> str:
+        return f"allreduce {self.given_name!r}{self.note}"
+
+    @classmethod
+    def describe(cls, terms: Any) -> str:
+        return f"after {terms} optimizer steps"
+
+    @classmethod
+    def stand_in(cls, group: Group, terms: Any) -> Collective:
+        return cls(group, "", {}, step=terms)
+
+    def execute(self, transport: Transport, particulars: dict[int, Any]) -> dict[str, Gradient]:
+        self.contributors = len(particulars)
+        if self.contributors < self.group.size or len(set(particulars.values())) > 1:
+            self._reconcile(transport)
+        gradients = self._gradients
+        dense = [(g.values, g.values, g.reduction) for g in gradients.values() if g.indices is None]
+        reduce_together(transport, self.group, dense)
+        if len(dense) < len(gradients):
+            self._gather_sparse(transport)
+        return gradients
+
+    def _description(self) -> bytes:
+        return marshal.dumps({key: g.form() for key, g in self._gradients.items()}, 2)
+
+    def _reconcile(self, transport: Transport) -> None:
+        def exchange_forms() -> list[dict[str, _Form]]:
+            return [marshal.loads(forms) for forms in transport.exchange(self._description())]
+
+        wanted = {key: form for forms in exchange_forms() for key, form in forms.items()}
+        for key in wanted.keys() - self._gradients.keys():
+            if (gradient := self._supply(key, Gradient.zero(wanted[key]))) is not None:
+                self._gradients[key] = gradient
+        self._gradients = dict(sorted(self._gradients.items()))
+        by_rank = dict(zip(self.group.ranks, exchange_forms(), strict=True))
+        for key in wanted:
+            views = {rank: forms.get(key) for rank, forms in by_rank.items()}
+            if len(set(views.values())) > 1:
+                table = tabulate({rank: _describe_form(form) for rank, form in views.items()})
+                raise MismatchError(f"The ranks disagree on the gradient of {key!r}:\n{table}")
+
+    def _gather_sparse(self, transport: Transport) -> None:
+        sparse = [
+            (key, g, g.indices) for key, g in self._gradients.items() if g.indices is not None
+        ]
+        own = marshal.dumps([len(indices) for _, _, indices in sparse])
+        counts = [marshal.loads(message) for message in transport.exchange(own)]
+        for which, (key, gradient, indices) in enumerate(sparse):
+            rows, reduction = [row[which] for row in counts], gradient.reduction
+            values = gather_rows(transport, gradient.values, rows)
+            arithmetic.scale(values, reduction.prescale * reduction.factor(len(rows)), values)
+            self._gradients[key] = Gradient(
+                values, reduction, gather_rows(transport, indices, rows)
+            )
+
+
+def _describe_form(form: _Form | None) -> str:
+    if form is None:
+        return "has no such parameter"
+    name, shape, index_shape, reduction = form
+    sparse = index_shape is not None
+    tensor = describe_layout(((name, shape),), ragged=sparse)
+    return f"{Reduction(*reduction)} of {'sparse ' * sparse}{tensor}"

@@ -1,0 +1,247 @@
+"""One process set's line of communication.
+
+Members meet in rounds. In each they swap their new requests, then run what has been matched.
+A member enters a round only while it has something pending, so an idle job costs nothing. The
+thread that waits for a result drives the rounds itself; a background thread does when none waits.
+"""
+
+from __future__ import annotations
+
+import marshal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hvrun._control.link import Link
+from hvrun._engine import execution
+from hvrun._engine.collective import Collective
+from hvrun._engine.matching import JOIN, Matcher
+from hvrun._engine.timeline import Timeline
+from hvrun._errors import HorovodInternalError, MismatchError, PeerError
+from hvrun._transport import choice
+from hvrun._transport.base import Meeting, Solo, Transport
+
+_FIRST_PAUSE_SECONDS = 0.0001
+_LONGEST_PAUSE_SECONDS = 0.02
+
+
+class Group:
+    def __init__(
+        self,
+        key: int,
+        ranks: tuple[int, ...],
+        link: Link | None,
+        transport: str,
+        timeline: Timeline,
+    ) -> None:
+        self.key = key
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.index = ranks.index(link.rank if link else 0)
+        self.is_global = key == 0
+        self.rounds = 0
+        self.joins = 0
+        self.activity = 0
+        self.has_broadcast = False
+        self.last: tuple[float, str] = (
+            0.0,
+            "",
+        )  # when the last completed call was made, and its label
+        self.pending: dict[str, Collective] = {}
+        self.waiters: dict[int, Collective] = {}  # by thread
+        self.submitters: set[int] = set()
+        self._link = link
+        self._generation = link.generation if link else 0
+        self._wanted_transport = transport
+        self._transport: Transport | None = None
+        self._timeline = timeline
+        self._matcher = Matcher(self.size)
+        self._unnamed: Counter[str] = Counter()
+        self._unsent: list[Collective] = []
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._driving = False
+        self._background: threading.Thread | None = None
+        self._failure: Callable[[], BaseException] | None = None
+        self._pause = 0.0
+        self._progressed = 0.0
+
+    def index_of_root(self, rank: int) -> int:
+        if rank not in self.ranks:
+            raise ValueError(f"root_rank {rank} is not in the process set {list(self.ranks)}.")
+        return self.ranks.index(rank)
+
+    def restart_counting(self) -> None:
+        """After a join, the ranks have made different numbers of unnamed calls."""
+        self._unnamed.clear()
+        self.joins += 1
+
+    def submit(self, collective: Collective, background: bool) -> None:
+        if self._link and self._link.forked:
+            raise HorovodInternalError(
+                "A forked process, such as a data loader's worker, can't take part in collectives."
+            )
+        with self._lock:
+            if self._failure:
+                raise self._failure()
+            name = collective.name = self._name(collective)
+            if name in self.pending:
+                raise ValueError(
+                    f"Duplicate name: {collective.label} is still pending on this rank. "
+                    "Wait for it first, or give this one another name."
+                )
+            if not self.pending:
+                self._progressed = collective.created
+            self.pending[name] = collective
+            self._unsent.append(collective)
+            self.submitters.add(threading.get_ident())
+            self.activity += 1
+            if background and self._background is None:
+                self._background = threading.Thread(
+                    target=self._drive_in_background, name="hvrun-progress", daemon=True
+                )
+                self._background.start()
+            if background or self._driving:
+                self._changed.notify_all()
+
+    def wait(self, collective: Collective) -> None:
+        thread = threading.get_ident()
+        self.waiters[thread] = collective
+        try:
+            while not collective.done:
+                with self._lock:
+                    while self._driving and not collective.done:
+                        self._changed.wait()
+                    if collective.done:
+                        return
+                    self._driving = True
+                self._drive_round()
+        finally:
+            del self.waiters[thread]
+
+    def close(self) -> None:
+        """Fail what is pending, and let go of the transport."""
+        with self._lock:
+            self._failure = lambda: HorovodInternalError(
+                "Horovod has been shut down on this rank, or the process set has been removed."
+            )
+            self._changed.wait_for(lambda: not self._driving)
+            self._fail_pending()
+        if self._background:
+            self._background.join()
+
+    def _name(self, collective: Collective) -> str:
+        kind = collective.kind
+        if kind == JOIN:
+            return JOIN
+        if collective.given_name is not None:
+            return f"{kind}.{collective.given_name}"
+        self._unnamed[kind] += 1
+        return f"{kind}.noname.{self._unnamed[kind]}"
+
+    def _drive_in_background(self) -> None:
+        while True:
+            with self._lock:
+                while not self._failure and (self._driving or not self.pending):
+                    self._changed.wait()
+                if self._failure:
+                    return
+                self._driving = True
+            self._drive_round()
+
+    def _drive_round(self) -> None:
+        try:
+            with np.errstate(all="ignore"):  # overflow is routine under loss scaling
+                self._round()
+        except BaseException as error:
+            # The members are out of step now, so nothing more can be done on this group.
+            if isinstance(error, HorovodInternalError):
+                cls, reason = type(error), str(error)
+            else:
+                cls, reason = PeerError, f"A collective was interrupted on this rank by {error!r}."
+            with self._lock:
+                self._failure = lambda: cls(reason)
+                self._fail_pending()
+            if cls is not type(error) and threading.current_thread() is not self._background:
+                raise
+        finally:
+            with self._lock:
+                self._driving = False
+                if self.pending or self._failure or len(self.waiters) > 1:
+                    self._changed.notify_all()
+
+    def _round(self) -> None:
+        transport = self._transport or self._connect()
+        with self._lock:
+            if self._pause and not self._unsent:
+                self._changed.wait(self._pause)
+            unsent, self._unsent = self._unsent, []
+        requests = [(each.name, (each.device, each.terms), each.particular) for each in unsent]
+        message = marshal.dumps(requests, 2)  # the last version in which equal values look alike
+        everyones = [
+            requests if other == message else marshal.loads(other)
+            for other in transport.exchange(message)
+        ]
+        timeline = self._timeline if self._timeline.is_open else None
+        matches = self._matcher.advance(everyones)
+        if timeline:
+            timeline.record_round(self.key, self.ranks, everyones, matches)
+        if matches:
+            for collective, outcome in execution.execute(self, transport, matches, self.pending):
+                if timeline and collective.name:
+                    timeline.record_end(self.key, collective)
+                self._complete(collective, outcome)
+            self._progressed = time.monotonic()
+        self.rounds += 1
+        if any(everyones):
+            self._pause = 0.0
+        else:  # everyone waits, and for different things
+            self._pause = min(max(2 * self._pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            self._check()
+
+    def _complete(self, collective: Collective, outcome: Any) -> None:
+        if self.pending.get(collective.name) is not collective:
+            return  # a stand-in
+        if isinstance(outcome, MismatchError):
+            collective.error = outcome
+        else:
+            try:
+                collective.result = collective.finish(outcome) if collective.finish else outcome
+            except Exception as error:
+                collective.error = error
+        with self._lock:
+            del self.pending[collective.name]
+            collective.done = True
+            self.last = (collective.created, collective.label)
+            self.activity += 1
+            self.has_broadcast |= collective.kind == "broadcast"
+            if self._background or len(self.waiters) > 1:
+                self._changed.notify_all()
+
+    def _fail_pending(self) -> None:
+        assert self._failure
+        for collective in self.pending.values():
+            collective.error = self._failure()
+            collective.done = True
+        self.pending.clear()
+        self._unsent.clear()
+        self._transport = None
+        self._changed.notify_all()
+
+    def _connect(self) -> Transport:
+        if self._link is None or self.size == 1:
+            self._transport = Solo()
+        else:
+            meeting = Meeting(self._link, self._generation, self.key, self.ranks, self._check)
+            self._transport = choice.connect(meeting, self._wanted_transport)
+        return self._transport
+
+    def _check(self) -> None:
+        if self._failure:
+            raise self._failure()
+        if self._link:
+            self._link.check(self._generation, time.monotonic() - self._progressed)

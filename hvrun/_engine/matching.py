@@ -1,0 +1,42 @@
+"""Pair up the ranks' requests by name.
+
+Every member feeds its own Matcher the same rounds, so all find the same matches in one order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+JOIN = "join"
+Request = tuple[str, Any, Any]
+"""A name, the terms that all ranks must agree on, and what is particular to this rank."""
+
+
+class Match(NamedTuple):
+    name: str
+    terms: dict[int, Any]  # by member, in order of arrival; without those that have joined
+    particulars: dict[int, Any]
+
+
+class Matcher:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._open: dict[str, Match] = {}
+
+    def advance(self, requests: Sequence[Sequence[Request]]) -> list[Match]:
+        """Take each member's new requests, and return the operations that can now run."""
+        touched: dict[str, None] = {}
+        for member, own in enumerate(requests):
+            for name, terms, particular in own:
+                match = self._open.get(name) or self._open.setdefault(name, Match(name, {}, {}))
+                match.terms[member] = terms
+                match.particulars[member] = particular
+                touched[name] = None
+        if JOIN not in self._open:
+            ready = [name for name in touched if len(self._open[name].terms) == self._size]
+        else:
+            joined = self._open[JOIN].terms.keys()
+            ready = [n for n, m in self._open.items() if len(joined | m.terms.keys()) == self._size]
+            ready.sort(key=JOIN.__eq__)  # the join ends after all that it stands in for
+        return [self._open.pop(name) for name in ready]

@@ -1,0 +1,136 @@
+"""The collectives that combine the ranks' values: allreduce and reducescatter."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hvrun._engine.adasum import adasum
+from hvrun._engine.collective import Collective, describe_layout, flat_bytes, layout
+from hvrun._errors import HorovodInternalError, MismatchError
+from hvrun._transport import arithmetic
+from hvrun._transport.arithmetic import Adasum, Array, Average, DType, Max, Min, Reduction, Sum
+from hvrun._transport.base import Transport
+from hvrun._transport.windows import shares
+
+if TYPE_CHECKING:
+    from hvrun._engine.group import Group
+
+_MEANINGLESS = {"b": (Average, Adasum), "i": (Adasum,), "u": (Adasum,), "c": (Min, Max, Adasum)}
+
+
+def check_reduction(group: Group, reduction: Reduction, arrays: Iterable[Array] = ()) -> None:
+    op = reduction.op
+    if not Average <= op <= arithmetic.Product:
+        raise ValueError(f"op must be one of {', '.join(arithmetic.OP_NAMES)}, not {op!r}.")
+    for array in arrays:
+        if op in _MEANINGLESS.get(array.dtype.kind, ()):
+            raise ValueError(f"{arithmetic.OP_NAMES[op]} is not defined for {array.dtype} tensors.")
+    if op == Adasum and not group.is_global:
+        raise NotImplementedError("Adasum works only on the global process set.")
+    if op == Adasum and group.size.bit_count() != 1:
+        raise NotImplementedError(f"Adasum needs a power of two of ranks, not {group.size}.")
+
+
+def reduce_together(
+    transport: Transport, group: Group, work: Iterable[tuple[Array, Array, Reduction]]
+) -> None:
+    """Reduce each source into its target, with one call for all that are of one kind."""
+    batches: dict[tuple[Reduction, str], tuple[list[Array], list[Array]]]
+    batches = defaultdict(lambda: ([], []))
+    for source, target, reduction in work:
+        sources, targets = batches[reduction, arithmetic.dtype_name(source.dtype)]
+        if sources and source.dtype != sources[0].dtype:  # the two spellings of bfloat16
+            source, target = source.view(sources[0].dtype), target.view(sources[0].dtype)
+        sources.append(source.reshape(-1))
+        targets.append(target.reshape(-1))
+    for (reduction, _), (sources, targets) in batches.items():
+        if reduction.op == Adasum:
+            adasum(transport, group.index, group.size, sources, targets, reduction)
+        else:
+            transport.allreduce(sources, targets, reduction)
+
+
+class Allreduce(Collective):
+    """The result is the list of reduced arrays, which with `in_place` are the given ones.
+
+    It has no `execute`, since the `work` of all allreduces of a round is done together.
+    """
+
+    kind = "allreduce"
+
+    def __init__(
+        self,
+        group: Group,
+        name: str | None,
+        arrays: list[Array],
+        reduction: Reduction,
+        in_place: bool = False,
+    ) -> None:
+        super().__init__(group, name)
+        self.terms = (layout(arrays), *reduction)
+        check_reduction(group, reduction, arrays)
+        self.reduction = reduction
+        self.targets = arrays if in_place else [np.empty_like(array) for array in arrays]
+        self.work = [(a, out, reduction) for a, out in zip(arrays, self.targets, strict=True)]
+
+    @classmethod
+    def describe(cls, terms: Any) -> str:
+        return f"{Reduction(*terms[1:])} of {describe_layout(terms[0])}"
+
+    @classmethod
+    def stand_in(cls, group: Group, terms: Any) -> Collective:
+        zeros = [np.zeros(shape, arithmetic.named_dtype(name)) for name, shape in terms[0]]
+        return cls(group, None, zeros, Reduction(*terms[1:]), in_place=True)
+
+
+class Reducescatter(Collective):
+    """The result is the list of this rank's rows. `rows` asks for so many, not an even share."""
+
+    kind = "reducescatter"
+
+    def __init__(
+        self,
+        group: Group,
+        name: str | None,
+        arrays: list[Array],
+        reduction: Reduction,
+        rows: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(group, name)
+        if reduction.op not in (Average, Sum):
+            raise HorovodInternalError("reducescatter supports only the ops Sum and Average.")
+        if any(array.ndim == 0 for array in arrays):
+            raise ValueError("reducescatter needs a first dimension, and was given a scalar.")
+        self.terms = (layout(arrays), *reduction)
+        check_reduction(group, reduction, arrays)
+        if rows is None:
+            rows = [shares(len(array), group.size)[group.index] for array in arrays]
+        self.particular = [int(count) for count in rows]
+        self.reduction = reduction
+        self._arrays = arrays
+
+    @classmethod
+    def describe(cls, terms: Any) -> str:
+        return Allreduce.describe(terms)
+
+    def execute(self, transport: Transport, particulars: dict[int, Any]) -> list[Array]:
+        size, outputs = self.group.size, []
+        for which, array in enumerate(self._arrays):
+            rows = [particulars[member][which] for member in range(size)]
+            if sum(rows) != len(array):
+                raise MismatchError(f"{self.label}: the ranks want {rows} of {len(array)} rows.")
+            dtype: DType = array.dtype
+            if self.reduction.prescale != 1:
+                array, unscaled = np.empty_like(array), array
+                self.reduction.load(unscaled, array)
+            counts = [count * math.prod(array.shape[1:]) * dtype.itemsize for count in rows]
+            parts = np.empty((size, rows[self.group.index], *array.shape[1:]), dtype)
+            transport.alltoall(flat_bytes(array), flat_bytes(parts), [counts] * size)
+            outputs.append(np.empty_like(parts[0]))
+            self.reduction.fold(list(parts), outputs[-1])
+        return outputs

@@ -1,0 +1,56 @@
+"""Make sure, at an optimizer's first step, that the ranks train the same weights."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from hvrun._control.messages import Notice
+from hvrun._engine import runtime
+from hvrun._engine.collective import flat_bytes
+from hvrun._engine.group import Group
+from hvrun._engine.reductions import Allreduce
+from hvrun._engine.transfers import Broadcast
+from hvrun._transport.arithmetic import Array, Max, Reduction
+
+_WARNED = "replicas.warned"
+_LEAD = "The ranks' weights differ at the optimizer's first step"
+_CURE = (
+    "Broadcast them before training, with hvd.broadcast_parameters or "
+    "BroadcastGlobalVariablesCallback. HVRUN_SYNC_REPLICAS=0 turns this check off."
+)
+
+
+def synchronize(group: Group, weights: Callable[[], Iterable[Array]]) -> list[Array] | None:
+    """Compare the ranks' weights. Return the values to assign to them, if they must change.
+
+    `weights` is called once or twice, and yields contiguous arrays, which are only read.
+    """
+    current = runtime.current()
+    if group.size == 1 or not current.settings.sync_replicas:
+        return None
+    digest = 0
+    for array in weights():
+        digest = zlib.crc32(flat_bytes(array).data, digest)
+    # Maxima of these give the largest and smallest digest, whatever zeros a joined rank adds.
+    by_user = any(each.has_broadcast for each in current.groups.values())
+    own = np.array([digest, 2**32 - digest, by_user], np.int64)
+    [(largest, complement, by_user)] = Allreduce(group, "replicas", [own], Reduction(Max)).run()
+    if largest + complement == 2**32:
+        return None
+    root = group.ranks[0]
+    outcome = "so they will train different models" if by_user else f"so all now take rank {root}'s"
+    if not current.shared.get(_WARNED):
+        current.shared[_WARNED] = True
+        text = f"{_LEAD}, {outcome}. {_CURE}"
+        if current.link:
+            current.link.send(Notice(text))  # the driver may not show the ranks' own output
+        warnings.warn(text, stacklevel=2)
+    if by_user:
+        return None
+    values: list[Array] = Broadcast(group, "replicas", list(weights()), root).run()
+    group.has_broadcast = False  # it was not the user's, and the next optimizer needs one too
+    return values

@@ -1,0 +1,69 @@
+"""Tell the hub what this rank waits for, and whether it could still submit anything else."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from types import FrameType
+
+from hvrun._control import stacks
+from hvrun._control.messages import Pending, Report
+from hvrun._engine.group import Group
+from hvrun._engine.matching import JOIN
+
+
+def report(generation: int, groups: Sequence[Group]) -> Report:
+    """Runs beside the rank's own threads and takes no lock, so it works on copies."""
+    now, frames = time.monotonic(), sys._current_frames()
+    waiters = {
+        thread: collective
+        for group in groups
+        for thread, collective in group.waiters.copy().items()
+        if not (collective.started or collective.done)
+    }
+    pending = tuple(
+        Pending(
+            group=group.key,
+            members=group.ranks,
+            round=group.rounds + 1,
+            name=name,
+            label=collective.label,
+            seconds=0.0 if collective.started else now - collective.created,
+            awaited=collective in waiters.values(),
+            is_join=name == JOIN,
+        )
+        for group in groups
+        for name, collective in group.pending.copy().items()
+    )
+    main = threading.main_thread().ident or 0
+    python_threads = [t for t in threading.enumerate() if not t.name.startswith("Dummy-")]
+    submitters = {thread for group in groups for thread in group.submitters.copy()}
+    free = {
+        thread.ident
+        for thread in python_threads
+        if thread.ident not in waiters
+        and (thread.ident in (main, *submitters) or _may_submit(thread, frames))
+    }
+    # A framework's own thread, such as TensorFlow's or autograd's, waits on the main one's behalf.
+    native_waiters = waiters.keys() - {thread.ident for thread in python_threads}
+    if native_waiters and all(each.awaited for each in pending):
+        free.discard(main)
+    shown = next(iter(waiters.keys() - native_waiters), main)
+    frame = frames.get(main if main in waiters else shown)
+    return Report(
+        generation=generation,
+        pending=pending,
+        blocked=not free,
+        activity=sum(group.activity for group in groups),
+        line=stacks.user_line(frame) if frame else "",
+        stack=stacks.user_stack(frame) if frame else "",
+    )
+
+
+def _may_submit(thread: threading.Thread, frames: dict[int, FrameType]) -> bool:
+    frame = frames.get(thread.ident or 0)
+    if thread.daemon or frame is None:
+        return False
+    return isinstance(thread, threading.Timer) or stacks.runs_user_code(frame)

@@ -1,0 +1,127 @@
+"""The state that all frameworks in a process share, from `init` to `shutdown`."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import threading
+from typing import Any
+
+from hvrun._control import link
+from hvrun._control.messages import Departure, Report
+from hvrun._control.placement import place
+from hvrun._engine import reports
+from hvrun._engine.collective import Collective
+from hvrun._engine.group import Group
+from hvrun._engine.timeline import Timeline
+from hvrun._errors import NotInitializedError
+from hvrun._settings import Settings
+from hvrun._transport import choice
+
+_FOREIGN_SIZES = ("HOROVOD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+active: Runtime | None = None
+_starting = threading.Lock()
+
+
+def current() -> Runtime:
+    """Return the runtime. Under the runner the first one starts by itself, at first use."""
+    if active:
+        return active
+    if link.current and not link.current.generation:
+        return start()
+    raise NotInitializedError
+
+
+def start() -> Runtime:
+    """Return the runtime, starting it if need be. This sends nothing and waits for nobody."""
+    global active
+    with _starting:
+        active = active or Runtime(link.current)
+        return active
+
+
+class Runtime:
+    def __init__(self, own_link: link.Link | None) -> None:
+        self.link = own_link
+        self.settings = Settings.read(os.environ)
+        if own_link:
+            self.placement = place(own_link.rank, own_link.hosts)
+        else:
+            _refuse_foreign_launcher()
+            self.placement = place(0, ["localhost"])
+        self.uses_gloo = self.placement.size > 1 and (
+            self.settings.transport == "gloo" or self.placement.local_size < self.placement.size
+        )
+        if self.uses_gloo:
+            choice.require_gloo("its ranks are on several hosts, or transport='gloo' asks for it")
+        self.timeline = Timeline()
+        self._pid = os.getpid()
+        if self.settings.timeline not in ("", "DYNAMIC") and self.is_rank_zero:
+            self.timeline.open(self.settings.timeline, self.settings.timeline_mark_cycles)
+        self.init_called = False
+        self.dynamic_sets = self.settings.dynamic_process_sets
+        self.sets: dict[int, tuple[int, ...]] = {}  # the ranks of each process set, by id
+        self.groups: dict[int, Group] = {}  # of the sets that include this rank
+        self.handles: dict[int, Collective] = {}
+        self.handle_numbers = itertools.count(1)
+        self.shared: dict[Any, Any] = {}
+        """For state of the adapters that must end with this runtime."""
+        self._group_keys = itertools.count()
+        self._generation = 0
+        if own_link:
+            self._generation = own_link.generation = own_link.generation + 1
+        self.add_set(tuple(range(self.placement.size)))
+        self.world = self.groups[0]
+        if own_link:
+            own_link.engine = self
+        atexit.register(self.close)
+
+    @property
+    def is_rank_zero(self) -> bool:
+        """True in rank 0 itself, and false in a process that it has forked."""
+        return self.placement.rank == 0 and not (self.link and self.link.forked)
+
+    def add_set(self, ranks: tuple[int, ...]) -> int:
+        set_id = next(number for number in itertools.count() if number not in self.sets)
+        key = next(self._group_keys)  # unlike an id, never used again
+        if self.placement.rank in ranks:
+            transport = self.settings.transport
+            self.groups[set_id] = Group(key, ranks, self.link, transport, self.timeline)
+        self.sets[set_id] = ranks
+        return set_id
+
+    def remove_set(self, set_id: int) -> None:
+        del self.sets[set_id]
+        if group := self.groups.pop(set_id, None):
+            group.close()
+
+    def report(self) -> Report:
+        return reports.report(self._generation, list(self.groups.values()))
+
+    def close(self, final: bool = False) -> None:
+        global active
+        if os.getpid() != self._pid:
+            return
+        atexit.unregister(self.close)
+        groups = list(self.groups.values())
+        for group in groups:
+            group.close()
+        self.timeline.close()
+        active = None
+        if self.link:
+            self.link.engine = None
+            rounds = {group.key: group.rounds for group in groups}
+            _, last = max(group.last for group in groups)
+            self.link.send(Departure(self._generation, final, rounds, last))
+
+
+def _refuse_foreign_launcher() -> None:
+    for variable in _FOREIGN_SIZES:
+        if os.environ.get(variable, "1") not in ("", "1"):
+            raise ValueError(
+                f"{variable}={os.environ[variable]} says that this process is one of several, but "
+                "it is not a rank that HorovodRunner started, so it would train alone. Start the "
+                "job with hvrun.HorovodRunner, or unset that variable."
+            )

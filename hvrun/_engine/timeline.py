@@ -1,0 +1,110 @@
+"""Rank 0's record of every operation, in Chrome's trace format, which Perfetto loads."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from hvrun._engine.collective import Collective
+from hvrun._engine.matching import Match, Request
+
+_WITH_LAYOUT_FIRST = ("allreduce", "broadcast", "reducescatter")
+
+
+class Timeline:
+    """The file is only ever appended to, as object stores demand. The format allows a missing
+    closing bracket, so the trace of a killed job loads too."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._lock = threading.RLock()
+        self._file: TextIO | None = None
+        self._mark_cycles = False
+        self._began = 0.0
+        self._rows: dict[tuple[int, str], int] = {}
+        self._spans: dict[int, str] = {}  # the open one of each row
+
+    def open(self, path: str, mark_cycles: bool) -> None:
+        with self._lock:
+            file = open(path, "w", encoding="utf-8")  # noqa: SIM115 - it stays open until close()
+            self.close()
+            self._file, self._mark_cycles, self._began = file, mark_cycles, time.monotonic()
+            args = {"name": "hvrun", "start_time_since_epoch_in_micros": time.time_ns() // 1000}
+            first = {"name": "process_name", "ph": "M", "pid": 0, "args": args}
+            file.write(f"[\n{json.dumps(first)}")
+            self._write(name="process_sort_index", ph="M", pid=0, args={"sort_index": 0})
+            self.is_open = True
+
+    def close(self) -> None:
+        with self._lock:
+            for row in list(self._spans):
+                self._end(row)
+            if self._file:
+                self._file.write("\n]\n")
+                self._file.close()
+            self._file, self._rows, self.is_open = None, {}, False
+
+    def record_round(
+        self,
+        group: int,
+        ranks: Sequence[int],
+        requests: Sequence[Sequence[Request]],
+        matches: Sequence[Match],
+    ) -> None:
+        with self._lock:
+            if self._mark_cycles:
+                self._event(0, "i", name="CYCLE_START", s="g")
+            for rank, own in zip(ranks, requests, strict=True):
+                for name, _, _ in own:
+                    if (row := self._row(group, name)) not in self._spans:
+                        self._begin(row, f"NEGOTIATE_{_title(name)}")
+                    self._event(row, "X", name=str(rank), dur=0)
+            for match in matches:
+                self._end(row := self._row(group, match.name))
+                if 0 in match.terms:  # otherwise rank 0 has joined, and only stands in
+                    self._begin(row, _title(match.name))
+
+    def record_end(self, group: int, collective: Collective) -> None:
+        args = {}
+        if collective.kind in _WITH_LAYOUT_FIRST and collective.terms[0]:
+            dtype, shape = collective.terms[0][0]
+            args = {"dtype": dtype, "shape": str(list(shape))}
+        with self._lock:
+            self._end(self._row(group, collective.name), args=args)
+            if self._file:
+                self._file.flush()
+
+    def _row(self, group: int, name: str) -> int:
+        if (group, name) not in self._rows:
+            row = len(self._rows) + 1
+            if self._file:
+                self._rows[group, name] = row
+            self._write(name="process_name", ph="M", pid=row, args={"name": name})
+            self._write(name="process_sort_index", ph="M", pid=row, args={"sort_index": row})
+            return row
+        return self._rows[group, name]
+
+    def _begin(self, row: int, title: str) -> None:
+        if self._file:
+            self._spans[row] = title
+            self._event(row, "B", name=title)
+
+    def _end(self, row: int, **fields: Any) -> None:
+        if row in self._spans:
+            self._event(row, "E", name=self._spans.pop(row), **fields)
+
+    def _event(self, row: int, phase: str, **fields: Any) -> None:
+        micros = round((time.monotonic() - self._began) * 1e6)
+        self._write(ph=phase, pid=row, tid=row, ts=micros, **fields)
+
+    def _write(self, **event: Any) -> None:
+        if self._file:
+            self._file.write(f",\n{json.dumps(event)}")
+
+
+def _title(name: str) -> str:
+    kind = name.partition(".")[0]
+    return "ALLREDUCE" if kind == "gradients" else kind.upper()

@@ -1,0 +1,68 @@
+"""What every transport offers, and the one that a rank on its own uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from hvrun._control.link import Link
+from hvrun._transport.arithmetic import Array, Reduction
+
+
+class Transport(Protocol):
+    """Arrays are flat and contiguous, and all but those of `allreduce` hold bytes."""
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Return every member's message. Lengths may differ, and are usually small."""
+
+    def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
+        """Give all members the same bits. There is one dtype, and a target may be its source."""
+
+    def broadcast(self, buffers: list[Array], root: int) -> None: ...
+
+    def allgather(self, source: Array, target: Array, counts: Sequence[int]) -> None: ...
+
+    def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
+        """`counts[i][j]` bytes go from member i to member j."""
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """How the members of one group find each other."""
+
+    link: Link
+    generation: int
+    group: int
+    ranks: tuple[int, ...]
+    check: Callable[[], None]
+    """Called now and then during any wait. It raises when the wait is hopeless."""
+
+    @property
+    def index(self) -> int:
+        return self.ranks.index(self.link.rank)
+
+    def post(self, key: str, value: bytes) -> None:
+        self.link.post(self.generation, f"{self.group}/{key}", value)
+
+    def fetch(self, key: str) -> bytes:
+        return self.link.fetch(self.generation, f"{self.group}/{key}", self.check)
+
+
+class Solo:
+    def exchange(self, message: bytes) -> list[bytes]:
+        return [message]
+
+    def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            reduction.load(source, target)
+            reduction.fold([target], target)
+
+    def broadcast(self, buffers: list[Array], root: int) -> None:
+        pass
+
+    def allgather(self, source: Array, target: Array, counts: Sequence[int]) -> None:
+        target[:] = source
+
+    def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
+        target[:] = source

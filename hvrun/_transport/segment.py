@@ -1,0 +1,53 @@
+"""Get one piece of memory mapped into every member of a group.
+
+The memory is a memfd, which the others open through /proc. It has no name to leak, and doesn't
+count against /dev/shm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import secrets
+from collections.abc import Callable
+
+from hvrun._transport.base import Meeting
+
+_TOKEN_BYTES = 16
+
+
+def share(meeting: Meeting, length: int, prepare: Callable[[mmap.mmap], None]) -> mmap.mmap:
+    """Return the memory, prepared by the first member; or raise OSError on all members alike."""
+    memory, problem = None, ""
+    if meeting.index == 0:
+        with contextlib.ExitStack() as cleanup:
+            try:
+                descriptor = os.memfd_create("hvrun")
+                cleanup.callback(os.close, descriptor)
+                os.ftruncate(descriptor, length + _TOKEN_BYTES)
+                memory = mmap.mmap(descriptor, 0)
+                memory[length:] = secrets.token_bytes(_TOKEN_BYTES)
+                prepare(memory)
+                offer = [f"/proc/{os.getpid()}/fd/{descriptor}", memory[length:].hex()]
+            except OSError as error:
+                offer, problem = ["", ""], str(error)
+            meeting.post("shm/offer", json.dumps(offer).encode())
+            answers = [meeting.fetch(f"shm/{rank}").decode() for rank in meeting.ranks[1:]]
+            problem = next(filter(None, [problem, *answers]), "")
+            meeting.post("shm/verdict", problem.encode())
+    else:
+        path, token = json.loads(meeting.fetch("shm/offer"))
+        try:
+            with open(path, "r+b") as file:
+                memory = mmap.mmap(file.fileno(), 0)
+            if memory[length:].hex() != token:
+                problem = f"{path} is another process's file"
+        except (OSError, ValueError) as error:
+            problem = str(error)
+        meeting.post(f"shm/{meeting.link.rank}", problem.encode())
+        problem = meeting.fetch("shm/verdict").decode()
+    if problem or memory is None:
+        raise OSError(f"the ranks can't share memory: {problem}")
+    return memory

@@ -1,0 +1,41 @@
+"""NumPy arrays, and whatever converts to one, as the engine's tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hvrun._engine.bridge import Bridge
+from hvrun._engine.compression import Compressor, NoneCompressor
+from hvrun._transport.arithmetic import Array
+
+
+class NumpyBridge(Bridge[Any]):
+    def read(self, tensor: Any, for_writing: bool = False) -> Array:
+        if for_writing and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
+            raise ValueError("An in-place operation needs a NumPy array that can be written to.")
+        return np.asarray(tensor, order="C")
+
+    def write(self, tensor: Any, array: Array) -> None:
+        if not tensor.flags.c_contiguous:
+            tensor[...] = array
+
+    def wrap(self, array: Array, like: Any) -> Array:
+        return array
+
+
+class FP16Compressor(Compressor):
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        array = np.asarray(tensor)
+        return array.astype(np.float16) if array.dtype.kind == "f" else array, array.dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor.astype(ctx, copy=False)
+
+
+class Compression:
+    none = NoneCompressor
+    fp16 = FP16Compressor

@@ -1,0 +1,96 @@
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+
+import pytest
+from hypothesis import settings
+from support import leaks
+from support.pool import Pool
+
+os.environ[leaks.MARK] = secrets.token_hex(8)
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def need():
+    """Skip a test that lacks something, except in CI, where that is a failure."""
+
+    def need(present, advice):
+        if not present:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
+
+    return need
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_folder():
+    """Keep the logs and scratch files of every process in one folder, and remove it."""
+    folder = tempfile.mkdtemp(prefix="hvrun-tests-")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def leak_watch():
+    watch = leaks.LeakWatch()
+    yield watch
+    watch.check()
+
+
+@pytest.fixture(scope="session")
+def pools(temporary_folder):
+    running = {}
+    yield running
+    for pool in running.values():
+        pool.close()
+
+
+@pytest.fixture
+def on_ranks(pools, temporary_folder, leak_watch):
+    """Return a function that runs another on shared ranks, and returns every rank's value.
+
+    Each call has its own `init` and `shutdown`. `env` holds for that call alone, and `startup_env`,
+    which picks the pool, is for variables that a framework reads when it is imported.
+    """
+
+    def on_ranks(size, function, transport="shm", env=None, startup_env=None, init=True, **kwargs):
+        key = (size, *sorted((startup_env or {}).items()))
+        if key not in pools:
+            pools[key] = Pool(size, startup_env, temporary_folder)
+            leak_watch.accept()
+        try:
+            return pools[key].run(
+                function, kwargs, {"HVRUN_TRANSPORT": transport, **(env or {})}, init
+            )
+        finally:
+            if pools[key].broken:
+                pools.pop(key).close()
+
+    return on_ranks
+
+
+@pytest.fixture(
+    params=[(size, transport) for transport in ("shm", "gloo") for size in (2, 3, 4)],
+    ids=lambda param: f"{param[1]}{param[0]}",
+)
+def everywhere(request, on_ranks):
+    """Like `on_ranks`, on 2, 3 and 4 ranks over each transport in turn."""
+    size, transport = request.param
+
+    def everywhere(function, **options):
+        return on_ranks(size, function, transport, **options)
+
+    everywhere.size = size
+    return everywhere

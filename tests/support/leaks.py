@@ -1,0 +1,57 @@
+"""Notice the processes, threads and shared memory that a test leaves behind."""
+
+import os
+import threading
+import time
+
+import psutil
+
+MARK = "HVRUN_TEST_RUN"  # inherited by everything that the tests start, orphans included
+
+
+def marked_processes():
+    found = set()
+    for process in psutil.process_iter(["environ", "status"]):
+        marked = (process.info["environ"] or {}).get(MARK) == os.environ[MARK]
+        if marked and process.pid != os.getpid() and process.info["status"] != "zombie":
+            found.add(process)
+    return found
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != "zombie"
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+class LeakWatch:
+    def __init__(self):
+        self.accept()
+
+    def accept(self):
+        """Take what exists now as belonging there, as after starting something shared."""
+        self._accepted = self._snapshot()
+
+    def check(self):
+        eventually(lambda: not self._snapshot() - self._accepted, 5)
+        assert not self._snapshot() - self._accepted
+
+    def _snapshot(self):
+        threads = {thread for thread in threading.enumerate() if thread.name.startswith("hvrun")}
+        owned = {entry.path for entry in os.scandir("/dev/shm")}
+        return {p for p in marked_processes() if not _is_sparks_own(p)} | threads | owned
+
+
+def _is_sparks_own(process):
+    try:
+        return "pyspark.daemon" in process.cmdline() or process.name() == "java"
+    except psutil.NoSuchProcess:
+        return True

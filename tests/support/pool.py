@@ -1,0 +1,96 @@
+"""Ranks that stay up between tests, so that each framework is imported once."""
+
+import os
+import secrets
+import threading
+import traceback
+import warnings
+from multiprocessing.connection import Client, Listener, wait
+from unittest import mock
+
+import cloudpickle
+import pytest
+
+import hvrun
+
+
+class Pool:
+    """One HorovodRunner job, whose ranks run whatever functions they are sent."""
+
+    def __init__(self, size, env, folder):
+        self.size = size
+        self.broken = False
+        self._error = None
+        key = secrets.token_bytes(32)
+        runner = hvrun.HorovodRunner(np=-size, env=env, log_dir=folder)
+        with Listener(("127.0.0.1", 0), authkey=key, backlog=size) as listener:
+            address = listener.address
+
+            def job():
+                try:
+                    runner.run(_serve, address=address, key=key)
+                except hvrun.RankError as error:
+                    self._error = error
+
+            self._job = threading.Thread(target=job, daemon=True)
+            self._job.start()
+            connections = [listener.accept() for _ in range(size)]
+        self._connections = sorted(connections, key=lambda connection: connection.recv())
+
+    def run(self, function, kwargs, env, init):
+        self.broken = True  # until every rank has answered
+        for connection in self._connections:
+            connection.send_bytes(cloudpickle.dumps((function, kwargs, env, init)))
+        answers = {}
+        try:
+            while len(answers) < self.size:
+                for connection in wait(set(self._connections) - answers.keys()):
+                    answers[connection] = cloudpickle.loads(connection.recv_bytes())
+        except (EOFError, OSError):
+            self._job.join()
+            pytest.fail(str(self._error), pytrace=False)
+        failures = [text for failed, text in answers.values() if failed]
+        if failures:
+            pytest.fail("\n".join(failures), pytrace=False)
+        self.broken = False
+        return [answers[connection][1] for connection in self._connections]
+
+    def close(self):
+        for connection in self._connections:
+            connection.close()
+        self._job.join()
+
+
+def _serve(address, key):
+    import hvrun.numpy as hvd
+
+    connection = Client(address, authkey=key)
+    rank = int(os.environ["HOROVOD_RANK"])
+    connection.send(rank)
+    busy = threading.Event()
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except EOFError:
+            return
+        busy.set()
+        threading.Thread(target=_exit_if_abandoned, args=(connection, busy), daemon=True).start()
+        try:
+            function, kwargs, env, init = cloudpickle.loads(request)
+            with mock.patch.dict(os.environ, env), warnings.catch_warnings():
+                if init:
+                    hvd.init()
+                answer = cloudpickle.dumps((False, function(**kwargs)))
+        except BaseException:
+            answer = cloudpickle.dumps((True, f"rank {rank}: {traceback.format_exc()}"))
+        hvd.shutdown()
+        busy.clear()
+        busy = threading.Event()
+        connection.send_bytes(answer)
+
+
+def _exit_if_abandoned(connection, busy):
+    """A test that has run out of time closes the connection while its function still runs."""
+    while busy.is_set():
+        if connection.poll(0.2) and busy.is_set():
+            os._exit(1)
