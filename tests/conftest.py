@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 from hypothesis import settings
-from support import leaks
+from support import leaks, spark
 from support.pool import Pool
 
 os.environ[leaks.MARK] = secrets.token_hex(8)
@@ -20,15 +20,14 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def _lack(advice):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
+
+
 @pytest.fixture(scope="session")
 def need():
     """Skip a test that lacks something, except in CI, where that is a failure."""
-
-    def need(present, advice):
-        if not present:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
-
-    return need
+    return lambda present, advice: present or _lack(advice)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -94,3 +93,13 @@ def everywhere(request, on_ranks):
 
     everywhere.size = size
     return everywhere
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("spark") and not spark.has_java():
+        _lack(spark.JAVA_ADVICE)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not spark.has_java():
+        terminalreporter.write_line(spark.JAVA_ADVICE, yellow=True, bold=True)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def identity() -> str:
@@ -32,7 +33,7 @@ def cores() -> int:
 
 
 def _quotas() -> Iterator[float]:
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:  # cgroup v2
             root, files = _CGROUPS, ["cpu.max"]

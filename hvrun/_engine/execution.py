@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _CLASSES = (Allgather, Allreduce, Alltoall, Barrier, Broadcast, Gradients, Join, Reducescatter)
 _KINDS: dict[str, type[Collective]] = {cls.kind: cls for cls in _CLASSES}
+_TENSORS_SHOWN = 4
 _OUT_OF_STEP = (
     "Between two optimizer steps, every rank must run backward() equally often, unless "
     "backward_passes_per_step covers all its passes; and all ranks must take the same steps."
@@ -67,12 +68,11 @@ def _agree(group: Group, match: Match, collective: Collective | None) -> Collect
     label = collective.label if collective else match.name
     if not unanimous:
         mixed = len({device for device, _ in views}) > 1
-        table = tabulate(
-            {
-                group.ranks[member]: cls.describe(terms) + f" on {device}" * mixed
-                for member, (device, terms) in match.terms.items()
-            }
-        )
+        words = {
+            group.ranks[member]: cls.describe(terms) + f" on {device}" * mixed
+            for member, (device, terms) in match.terms.items()
+        }
+        table = tabulate(_only_differences(words))
         cure = f"\n{_OUT_OF_STEP}" if cls is Gradients else ""
         raise MismatchError(f"The ranks disagree on {label}:\n{table}{cure}")
     if issubclass(cls, (Allreduce, Barrier, Gradients)):
@@ -82,3 +82,20 @@ def _agree(group: Group, match: Match, collective: Collective | None) -> Collect
         f"{label} is not supported while {name_ranks(joined)} waits in join(): "
         "a rank that has joined takes part only in allreduces and barriers."
     )
+
+
+def _only_differences(views: dict[int, str]) -> dict[int, str]:
+    """Shorten the views of many tensors, such as a model's, to where they first differ."""
+    parts = {rank: view.split("; ") for rank, view in views.items()}
+    longest = max(map(len, parts.values()))
+    if longest <= _TENSORS_SHOWN:
+        return views
+    differing = (
+        i for i in range(longest) if len({tuple(p[i : i + 1]) for p in parts.values()}) > 1
+    )
+    first = next(differing, 0)
+    return {
+        rank: f"{len(own)} tensors; from number {first + 1} on: "
+        + ("; ".join(own[first : first + _TENSORS_SHOWN]) or "none")
+        for rank, own in parts.items()
+    }

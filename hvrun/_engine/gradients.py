@@ -65,7 +65,7 @@ class Gradients(Collective):
     def __init__(
         self,
         group: Group,
-        name: str,
+        name: str | None,
         gradients: dict[str, Gradient],
         supply: Callable[[str, Gradient], Gradient | None] = lambda key, zero: zero,
         step: int | None = None,
@@ -83,7 +83,7 @@ class Gradients(Collective):
 
     @property
     def label(self) -> str:
-        return f"allreduce {self.given_name!r}{self.note}"
+        return super().label.replace(self.kind, "allreduce", 1)
 
     @classmethod
     def describe(cls, terms: Any) -> str:

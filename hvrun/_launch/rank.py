@@ -73,7 +73,16 @@ def _describe(error: BaseException, classes: list[type]) -> Raised:
         lines = traceback.format_exception_only(error)
         summary = "raised " + "".join(lines[-1:] if isinstance(error, SyntaxError) else lines)
     pickle = payload.pack_exception(error, classes)
-    return Raised(os.getpid(), summary.strip(), text, pickle, isinstance(error, PeerError))
+    return Raised(os.getpid(), summary.strip(), text, pickle, _is_peers_fault(error))
+
+
+def _is_peers_fault(error: BaseException | None) -> bool:
+    """Frameworks wrap the engine's errors in their own."""
+    seen = set()
+    while error and id(error) not in seen and not isinstance(error, PeerError):
+        seen.add(id(error))
+        error = error.__cause__
+    return isinstance(error, PeerError)
 
 
 def _exit_without_waiting(number: int, frame: FrameType | None) -> None:

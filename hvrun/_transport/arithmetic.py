@@ -94,7 +94,7 @@ class Reduction(NamedTuple):
         return self.postscale / size if self.op == Average else self.postscale
 
     def fold(self, parts: Sequence[Array], out: Array) -> None:
-        """Combine all ranks' contributions in rank order. `out` may be the first of them."""
+        """Combine all ranks' contributions in rank order. `out` may be the first or second."""
         combine, size = _COMBINE[self.op], len(parts)
         if _is_half(out.dtype):
             store(functools.reduce(combine, map(widen, parts)) * self.factor(size), out)

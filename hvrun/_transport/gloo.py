@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from hvrun._control.link import WAKE_SECONDS
 from hvrun._errors import PeerError
-from hvrun._transport import arithmetic
+from hvrun._transport import arithmetic, windows
 from hvrun._transport.arithmetic import Array, Reduction
 from hvrun._transport.base import Meeting
-from hvrun._transport.windows import cut, shares, windows
+from hvrun._transport.windows import cut, shares
 
 _WINDOW_BYTES = 32 << 20
 _GREETING_BYTES = 512  # most messages fit, and need no second trip
@@ -80,22 +80,16 @@ class Gloo:
         dtype = sources[0].dtype
         # Gloo's own kernels round half types at every hop, and let narrow averages overflow.
         native = dtype in (np.float32, np.float64) and reduction.op <= arithmetic.Sum
-        for pieces, used in windows(sources, _WINDOW_BYTES // dtype.itemsize):
-            whole = len(pieces) == 1
-            total = targets[pieces[0][0]][pieces[0][1]] if whole else np.empty(used, dtype)
-            for which, part, place in pieces:
-                reduction.load(sources[which][part], total[place])
+        for source, target in windows.packed(sources, targets, _WINDOW_BYTES // dtype.itemsize):
+            reduction.load(source, target)
             if native:
-                self._finish(self._group.allreduce([torch.from_numpy(total)]))
-                arithmetic.scale(total, reduction.factor(self._size), total)
+                self._finish(self._group.allreduce([torch.from_numpy(target)]))
+                arithmetic.scale(target, reduction.factor(self._size), target)
             else:
-                self._fold_by_slices(total, reduction)
-            if not whole:
-                for which, part, place in pieces:
-                    targets[which][part] = total[place]
+                self._fold_by_slices(target, reduction)
 
     def broadcast(self, buffers: list[Array], root: int) -> None:
-        for pieces, used in windows(buffers, _WINDOW_BYTES):
+        for pieces, used in windows.plan(buffers, _WINDOW_BYTES):
             parts = [buffers[which][part] for which, part, _ in pieces]
             window = np.concatenate(parts) if self._index == root else np.empty(used, np.uint8)
             self._finish(self._group.broadcast(torch.from_numpy(window), root))

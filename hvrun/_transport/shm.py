@@ -15,13 +15,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvrun._control import host
-from hvrun._transport import segment, semaphores
+from hvrun._transport import segment, semaphores, windows
 from hvrun._transport.arithmetic import Array, DType, Reduction
 from hvrun._transport.base import Meeting
-from hvrun._transport.windows import cut, shares, windows
+from hvrun._transport.windows import cut
 
-_SLOT_BYTES = 256 << 10  # so that a step's reads and writes stay in a core's own cache
-_DIRECT_BYTES = 32 << 10  # up to here, summing everything beats summing a slice and a second wait
+_SLOT_BYTES = 1 << 20  # enough to hide Python's cost per step, and little enough to stay in cache
+_DIRECT_BYTES = 64 << 10  # up to here, summing everything beats summing a slice and a second wait
 _SPINS = 2000  # about 0.3 ms
 _LENGTH = struct.Struct("Q")
 
@@ -40,10 +40,14 @@ class SharedMemory:
         self._peers = [turn[index + 1 :] + turn[:index] for turn in turns]
         self._views: dict[DType, list[list[Array]]] = {}
         self._bytes = self._slots(np.dtype(np.uint8))
-        self._turn = 0
+        self._turn = self._parity = 0
 
     def exchange(self, message: bytes) -> list[bytes]:
-        memory, starts, room = self._memory, self._starts[self._turn], _SLOT_BYTES - _LENGTH.size
+        memory, starts, room = (
+            self._memory,
+            self._starts[self._next_turn()],
+            _SLOT_BYTES - _LENGTH.size,
+        )
         head = _LENGTH.pack(len(message)) + (message if len(message) <= room else b"")
         own = starts[self._index]
         memory[own : own + len(head)] = head
@@ -57,25 +61,20 @@ class SharedMemory:
 
     def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
         dtype = sources[0].dtype
-        views, index = self._slots(dtype), self._index
-        for pieces, used in windows(sources, _SLOT_BYTES // dtype.itemsize):
-            slots = views[self._turn]
-            for which, part, place in pieces:
-                reduction.load(sources[which][part], slots[index][place])
-            self._wait_for_all()
-            whole = len(pieces) == 1
-            total = targets[pieces[0][0]][pieces[0][1]] if whole else np.empty(used, dtype)
-            if self._size == 2 or used * dtype.itemsize <= _DIRECT_BYTES:
-                reduction.fold([slot[:used] for slot in slots], total)
+        views = self._slots(dtype)
+        for source, target in windows.packed(sources, targets, _SLOT_BYTES // dtype.itemsize):
+            slots = views[self._next_turn()]
+            if source.nbytes <= _DIRECT_BYTES:
+                parts = [slot[: len(source)] for slot in slots]
+                reduction.load(source, parts[self._index])
+                self._wait_for_all()
+                reduction.fold(parts, target)
             else:
-                self._fold_by_slices(slots, views[self._turn], total, reduction)
-            if not whole:
-                for which, part, place in pieces:
-                    targets[which][part] = total[place]
+                self._reduce_by_slices(slots, source, target, reduction)
 
     def broadcast(self, buffers: list[Array], root: int) -> None:
-        for pieces, _ in windows(buffers, _SLOT_BYTES):
-            slot = self._bytes[self._turn][root]
+        for pieces, _ in windows.plan(buffers, _SLOT_BYTES):
+            slot = self._bytes[self._next_turn()][root]
             if self._index == root:
                 for which, part, place in pieces:
                     slot[place] = buffers[which][part]
@@ -87,7 +86,7 @@ class SharedMemory:
     def allgather(self, source: Array, target: Array, counts: Sequence[int]) -> None:
         incoming = cut(target, counts)
         for start in range(0, max(counts), _SLOT_BYTES):
-            slots, window = self._bytes[self._turn], slice(start, start + _SLOT_BYTES)
+            slots, window = self._bytes[self._next_turn()], slice(start, start + _SLOT_BYTES)
             piece = source[window]
             slots[self._index][: len(piece)] = piece
             self._wait_for_all()
@@ -102,7 +101,7 @@ class SharedMemory:
         incoming[index][:] = outgoing[index]
         peers = [peer for peer in range(self._size) if peer != index]
         for start in range(0, max(map(max, counts)), cell):
-            slots, window = self._bytes[self._turn], slice(start, start + cell)
+            slots, window = self._bytes[self._next_turn()], slice(start, start + cell)
             for peer in peers:
                 piece = outgoing[peer][window]
                 slots[index][peer * cell : peer * cell + len(piece)] = piece
@@ -111,24 +110,44 @@ class SharedMemory:
                 piece = incoming[peer][window]
                 piece[:] = slots[peer][index * cell : index * cell + len(piece)]
 
-    def _fold_by_slices(
-        self, slots: list[Array], next_slots: list[Array], total: Array, reduction: Reduction
+    def _reduce_by_slices(
+        self, slots: list[Array], source: Array, target: Array, reduction: Reduction
     ) -> None:
-        lengths = shares(len(total), self._size)
-        start, length = sum(lengths[: self._index]), lengths[self._index]
-        parts = [slot[start : start + length] for slot in slots]
-        reduction.fold(parts, next_slots[self._index][:length])
+        """Each member combines one slice, and then copies the other slices' results."""
+        index, size, length = self._index, self._size, len(source)
+        spans = [slice(length * i // size, length * (i + 1) // size) for i in range(size)]
+        own = spans[index]
+        for member, span in enumerate(spans):
+            if member != index:
+                reduction.load(source[span], slots[index][span])
+        parts = [slot[own] for slot in slots]
+        parts[index] = source[own]
+        if reduction.prescale != 1:
+            parts[index] = target[own]
+            reduction.load(source[own], parts[index])
         self._wait_for_all()
-        for slot, part in zip(next_slots, cut(total, lengths), strict=True):
-            part[:] = slot[: len(part)]
+        # With one peer, the result overwrites the peer's part, which has to cross between the
+        # cores' caches anyway. With more, that part would be overwritten before its turn.
+        homes = slots[::-1] if size == 2 else slots
+        result = homes[index][own]
+        reduction.fold(parts, result)
+        target[own] = result
+        self._wait_for_all()
+        for member, span in enumerate(spans):
+            if member != index:
+                target[span] = homes[member][span]
+
+    def _next_turn(self) -> int:
+        self._turn = turn = 1 - self._turn
+        return turn
 
     def _wait_for_all(self) -> None:
-        turn = self._turn
-        self._turn = 1 - turn
-        for peer in self._peers[turn]:
+        # Two semaphores in turn, or a quick member's next post could pass for a slow one's.
+        self._parity = parity = 1 - self._parity
+        for peer in self._peers[parity]:
             semaphores.post(peer)
-        for _ in self._peers[turn]:
-            semaphores.wait(self._own[turn], self._spins, self._check)
+        for _ in self._peers[parity]:
+            semaphores.wait(self._own[parity], self._spins, self._check)
 
     def _slots(self, dtype: DType) -> list[list[Array]]:
         """Return the slots by turn and member."""

@@ -12,6 +12,7 @@ import cloudpickle
 import pytest
 
 import hvrun
+from hvrun._launch.payload import pack_result
 
 
 class Pool:
@@ -38,9 +39,10 @@ class Pool:
         self._connections = sorted(connections, key=lambda connection: connection.recv())
 
     def run(self, function, kwargs, env, init):
+        request = pack_result((function, kwargs, env, init), [])  # keeps the code's file name
         self.broken = True  # until every rank has answered
         for connection in self._connections:
-            connection.send_bytes(cloudpickle.dumps((function, kwargs, env, init)))
+            connection.send_bytes(request)
         answers = {}
         try:
             while len(answers) < self.size:

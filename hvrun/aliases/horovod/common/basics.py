@@ -1,0 +1,1 @@
+from hvrun._compat.basics import HorovodBasics

@@ -1,0 +1,1 @@
+from hvrun._errors import HorovodInternalError, HorovodVersionMismatchError, HostsUpdatedInterrupt

@@ -1,0 +1,6 @@
+from hvrun._engine.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)

@@ -1,0 +1,1 @@
+from hvrun._compat.loaders import AsyncDataLoaderMixin, BaseDataLoader

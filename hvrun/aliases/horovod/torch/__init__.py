@@ -1,0 +1,2 @@
+from horovod.torch import compression, functions, mpi_ops, optimizer, sync_batch_norm
+from hvrun.torch import *

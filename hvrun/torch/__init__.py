@@ -1,0 +1,45 @@
+"""Horovod's API for PyTorch."""
+
+from hvrun._engine import handles as _handles
+from hvrun._engine import objects as _objects
+from hvrun._engine import operations as _shared
+from hvrun._engine.common import *
+from hvrun.torch import _sparse, _state
+from hvrun.torch._bridge import bridge as _torch_bridge
+from hvrun.torch._bridge import eager as _eager
+from hvrun.torch._compression import Compression
+from hvrun.torch._optimizer import DistributedOptimizer
+from hvrun.torch._sync_batch_norm import SyncBatchNorm
+
+_operations = _shared.Operations(_torch_bridge)
+allgather = _eager(_operations.allgather)
+allgather_async = _eager(_operations.allgather_async)
+allreduce = _eager(_operations.allreduce)
+allreduce_ = _eager(_operations.allreduce_)
+allreduce_async = _eager(_operations.allreduce_async)
+allreduce_async_ = _eager(_operations.allreduce_async_)
+alltoall = _eager(_operations.alltoall)
+alltoall_async = _eager(_operations.alltoall_async)
+broadcast = _eager(_operations.broadcast)
+broadcast_ = _eager(_operations.broadcast_)
+broadcast_async = _eager(_operations.broadcast_async)
+broadcast_async_ = _eager(_operations.broadcast_async_)
+grouped_allgather = _eager(_operations.grouped_allgather)
+grouped_allgather_async = _eager(_operations.grouped_allgather_async)
+grouped_allreduce = _eager(_operations.grouped_allreduce)
+grouped_allreduce_ = _eager(_operations.grouped_allreduce_)
+grouped_allreduce_async = _eager(_operations.grouped_allreduce_async)
+grouped_allreduce_async_ = _eager(_operations.grouped_allreduce_async_)
+grouped_reducescatter = _eager(_operations.grouped_reducescatter)
+grouped_reducescatter_async = _eager(_operations.grouped_reducescatter_async)
+reducescatter = _eager(_operations.reducescatter)
+reducescatter_async = _eager(_operations.reducescatter_async)
+poll = _eager(_handles.poll)
+synchronize = _eager(_handles.synchronize)
+allgather_object = _eager(_objects.allgather_object)
+broadcast_object = _eager(_objects.broadcast_object)
+barrier = _eager(_shared.barrier)
+join = _eager(_shared.join)
+sparse_allreduce_async = _eager(_sparse.sparse_allreduce_async)
+broadcast_optimizer_state = _eager(_state.broadcast_optimizer_state)
+broadcast_parameters = _eager(_state.broadcast_parameters)

@@ -1,0 +1,85 @@
+"""Torch tensors as the engine's arrays, and collectives as nodes of autograd's graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+
+from hvrun._engine import derivatives
+from hvrun._engine.bridge import Bridge
+from hvrun._engine.derivatives import Builder
+from hvrun._transport.arithmetic import BFLOAT16, Array
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keep `torch.compile` out of a function, without the second that importing it takes."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if torch.compiler.is_compiling():
+            result: _R = torch.compiler.disable(function)(*args, **kwargs)
+            return result
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+class _TorchBridge(Bridge[torch.Tensor]):
+    def read(self, tensor: torch.Tensor, for_writing: bool = False) -> Array:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}.")
+        if tensor.layout is not torch.strided:
+            raise ValueError("This needs a dense tensor. For sparse, use sparse_allreduce_async.")
+        if not tensor.is_contiguous():
+            tensor = tensor.detach().contiguous()
+        if tensor.dtype is torch.bfloat16:
+            return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        try:
+            return tensor.numpy(force=True)
+        except TypeError:
+            raise ValueError(f"Tensor type {tensor.dtype} is not supported.") from None
+
+    def write(self, tensor: torch.Tensor, array: Array) -> None:
+        if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+            with torch.inference_mode():  # in place means behind autograd's back, as in Horovod
+                tensor.data.copy_(self._on_host(array))
+
+    def wrap(self, array: Array, like: torch.Tensor) -> torch.Tensor:
+        tensor = self._on_host(array)
+        return tensor if like.is_cpu else tensor.to(like.device)
+
+    def device(self, tensor: torch.Tensor) -> str:
+        return "cpu" if tensor.is_cpu else tensor.device.type
+
+    def run(self, build: Builder, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
+            return list(_Recorded.apply(build, *tensors))
+        return super().run(build, tensors)
+
+    def _on_host(self, array: Array) -> torch.Tensor:
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+bridge = _TorchBridge()
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, build: Builder, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        collective = bridge.prepare(build, list(tensors), tuple)
+        outputs: tuple[torch.Tensor, ...] = collective.run()
+        ctx.adjoint, ctx.inputs = derivatives.adjoint(collective), len(tensors)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *bridge.run(ctx.adjoint, list(upstream[: ctx.inputs]))[: ctx.inputs]

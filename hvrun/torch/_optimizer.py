@@ -1,0 +1,251 @@
+"""DistributedOptimizer: the user's optimizer, stepping on every rank's gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from hvrun._engine import options, replicas
+from hvrun._engine.compression import NoneCompressor
+from hvrun._engine.process_sets import ProcessSet, global_process_set, group_of
+from hvrun._engine.reductions import Allreduce, check_reduction
+from hvrun._transport.arithmetic import Adasum, Average, Reduction
+from hvrun.torch._bridge import bridge, eager
+from hvrun.torch._reducer import Reducer
+from hvrun.torch._slots import Packing
+
+_SYNCHRONIZED_TWICE = (
+    "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(), "
+    "so the gradients are reduced a second time. To save that time, step inside that context."
+)
+
+
+def DistributedOptimizer(
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
+    compression: Any = NoneCompressor,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[torch.Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Return an optimizer of the same class, with the same state, that trains on all ranks.
+
+    The gradients are reduced by the time that the `backward_passes_per_step`-th `backward()` since
+    the last step returns, and by each later one. `step()` reduces whatever is left.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ValueError(f"Expected a torch optimizer, not {type(optimizer).__name__}.")
+    passes = options.check_passes(backward_passes_per_step)
+    reduction = options.gradient_reduction(op, gradient_predivide_factor)
+    options.check_groups(num_groups, groups, torch.is_tensor)
+    names = _checked_names(optimizer, named_parameters)
+    if op == Adasum and process_set is not global_process_set:
+        raise NotImplementedError("Adasum works only on the global process set.")
+
+    base: Any = getattr(optimizer, "_plain_class", type(optimizer))
+    wrapped: _Distributed = object.__new__(_distributed_class(base))
+    vars(wrapped).update(vars(optimizer))
+    vars(wrapped).pop("step", None)  # a scheduler's wrapper, which would step the original
+    wrapped.op, wrapped.process_set, wrapped.sparse_as_dense = op, process_set, sparse_as_dense
+    wrapped.gradient_predivide_factor = gradient_predivide_factor
+    wrapped._parameter_names = names
+    packing = Packing(
+        reduction, compression, sparse_as_dense, issubclass(base, torch.optim.SparseAdam)
+    )
+    wrapped._distribute(packing, passes)
+    return wrapped
+
+
+class _Distributed(torch.optim.Optimizer):
+    op: int
+    process_set: ProcessSet
+    sparse_as_dense: bool
+    gradient_predivide_factor: float
+    _parameter_names: dict[torch.Tensor, str]
+    _plain_class: type[torch.optim.Optimizer]
+
+    def _distribute(self, packing: Packing, passes: int) -> None:
+        self.backward_passes_per_step = passes
+        self._packing = packing
+        self._reducer: Reducer | None = None
+        self._skipping = self._synchronized = False
+        self._joins_at_start: int | None = None  # None once the replicas need no check
+        self._alone = not self.process_set.included() or group_of(self.process_set).size == 1
+        if self._alone:
+            return
+        group = group_of(self.process_set)
+        check_reduction(group, packing.reduction)
+        self._joins_at_start = group.joins
+        if self.op != Adasum:
+            self._reducer = Reducer(self.process_set, packing, passes)
+            for index in range(len(self.param_groups)):
+                self._watch(index)
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        start = self._before_step(closure is not None)
+        if closure is None:
+            result = super().step(**kwargs)
+        else:
+            result = super().step(functools.partial(self._run_closure, closure), **kwargs)
+        self._after_step(start)
+        return result
+
+    # The base class's step runs the step hooks, and torch would otherwise wrap this one too.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    @eager
+    def synchronize(self) -> None:
+        """Reduce the gradients that are not reduced yet."""
+        if self._reducer:
+            self._reducer.flush()
+            self._synchronized = True
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Within this, `step()` reduces nothing."""
+        if self.op == Adasum and not self._alone:
+            raise AssertionError("Adasum merges whole steps, so there is nothing to skip.")
+        self._skipping = True
+        try:
+            yield
+        finally:
+            self._skipping = False
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self.backward_passes_per_step = options.check_passes(passes)
+        if self._reducer:
+            self._reducer.passes_per_step, self._reducer.passes = passes, 0
+
+    @eager
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        super().zero_grad(*args, **kwargs)
+        self._restart(stepped=False)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._watch(len(self.param_groups) - 1)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        # A scheduler that was made before the wrapping still holds the old list.
+        groups[:], self.param_groups = self.param_groups, groups
+        if self._reducer:
+            self._reducer.passes = 0
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # GradScaler reads this just before it looks for overflow, which all ranks must see alike.
+        if self._reducer and self._reducer.passes and not self._skipping:
+            self._reducer.flush()
+        return bool(vars(self).get("_step_supports_amp_scaling", False))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return object.__new__, (self._plain_class,), self.__getstate__()
+
+    def _watch(self, index: int) -> None:
+        for position, parameter in enumerate(self.param_groups[index]["params"]):
+            name = self._parameter_names.setdefault(parameter, f"noname.{index}.{position}")
+            if self._reducer:
+                self._reducer.watch(parameter, name)
+
+    def _trainable(self) -> list[torch.Tensor]:
+        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+
+    @eager
+    def _before_step(self, has_closure: bool) -> list[torch.Tensor]:
+        if self._reducer and not self._skipping and not has_closure:
+            again = self._synchronized and not self._reducer.passes
+            if again:
+                warnings.warn(_SYNCHRONIZED_TWICE, stacklevel=4)
+            self._reducer.flush(again)
+        if self._joins_at_start is not None:
+            self._check_replicas()
+        if self.op == Adasum and not self._alone:
+            return [parameter.detach().clone() for parameter in self._trainable()]
+        return []
+
+    @eager
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        if self._reducer and not self._skipping:
+            self._reducer.flush()
+            # An optimizer that needs a closure, like LBFGS, also decides by its value.
+            parameter = inspect.signature(self._plain_class.step).parameters.get("closure")
+            if loss is not None and parameter and parameter.default is parameter.empty:
+                own = torch.as_tensor(loss).detach()
+                loss = self._allreduce("closure", [own], Reduction(self.op))[0]
+        return loss
+
+    @eager
+    def _after_step(self, start: list[torch.Tensor]) -> None:
+        if start:
+            compression, parameters = self._packing.compression, self._trainable()
+            with torch.no_grad():
+                packed = [
+                    compression.compress(p - s) for p, s in zip(parameters, start, strict=True)
+                ]
+                merged = self._allreduce("step", [delta for delta, _ in packed], Reduction(Adasum))
+                for p, s, delta, (_, ctx) in zip(parameters, start, merged, packed, strict=True):
+                    p.copy_(s + compression.decompress(delta, ctx))
+        self._restart(stepped=True)
+
+    def _restart(self, stepped: bool) -> None:
+        self._synchronized = False
+        if self._reducer:
+            self._reducer.restart(stepped)
+
+    def _allreduce(
+        self, name: str, tensors: list[torch.Tensor], reduction: Reduction
+    ) -> list[torch.Tensor]:
+        arrays = [bridge.read(tensor) for tensor in tensors]
+        results = Allreduce(group_of(self.process_set), name, arrays, reduction).run()
+        return [bridge.wrap(array, like) for array, like in zip(results, tensors, strict=True)]
+
+    def _check_replicas(self) -> None:
+        group, parameters = group_of(self.process_set), self._trainable()
+        joins, self._joins_at_start = self._joins_at_start, None
+        if group.joins != joins:
+            return  # the other ranks may have had their first step while this one waited in join
+        values = replicas.synchronize(group, lambda: map(bridge.read, parameters))
+        with torch.no_grad():
+            for parameter, value in zip(parameters, values or (), strict=False):
+                parameter.copy_(bridge.wrap(value, parameter))
+
+
+@functools.cache
+def _distributed_class(base: type[torch.optim.Optimizer]) -> type[_Distributed]:
+    return type(base.__name__, (_Distributed, base), {"_plain_class": base})
+
+
+def _checked_names(
+    optimizer: torch.optim.Optimizer, named_parameters: Iterable[tuple[str, torch.Tensor]] | None
+) -> dict[torch.Tensor, str]:
+    if named_parameters is None:
+        return {}
+    entries = list(named_parameters)
+    if not all(isinstance(entry, tuple) and len(entry) == 2 for entry in entries):
+        raise ValueError(
+            "named_parameters must hold (name, parameter) tuples, as model.named_parameters() does."
+        )
+    if repeated := [name for name, n in Counter(name for name, _ in entries).items() if n > 1]:
+        raise ValueError(f"Names in named_parameters must be unique, and these repeat: {repeated}.")
+    names = {parameter: name for name, parameter in entries}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if unnamed := [list(parameter.shape) for parameter in parameters if parameter not in names]:
+        raise ValueError(
+            f"named_parameters leaves out {len(unnamed)} of the optimizer's parameters, of the "
+            f"shapes {unnamed[:5]}. Name them all, or none."
+        )
+    return names

@@ -1,0 +1,39 @@
+"""The allreduce of sparse tensors, which gathers every rank's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from hvrun._engine.gradients import Gradient, Gradients
+from hvrun._engine.process_sets import ProcessSet, global_process_set, group_of
+from hvrun._transport.arithmetic import Average, Reduction, Sum
+from hvrun.torch._bridge import bridge
+
+
+def to_gradient(tensor: torch.Tensor, reduction: Reduction) -> Gradient:
+    return Gradient(bridge.read(tensor._values()), reduction, bridge.read(tensor._indices().t()))
+
+
+def from_gradient(gradient: Gradient, like: torch.Tensor) -> torch.Tensor:
+    assert gradient.indices is not None
+    indices = bridge.wrap(gradient.indices, like).t().contiguous()
+    values = bridge.wrap(gradient.values, like)
+    return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=True)
+
+
+def sparse_allreduce_async(
+    tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], torch.Tensor]:
+    """Start reducing a COO tensor. Call the function returned to wait for the uncoalesced result.
+
+    Any op but Average acts as Sum.
+    """
+    if not tensor.is_sparse:
+        raise ValueError(f"This needs a sparse COO tensor, not one of layout {tensor.layout}.")
+    key = f"a sparse tensor of size {list(tensor.shape)}"
+    own = {key: to_gradient(tensor, Reduction(Average if op == Average else Sum))}
+    collective = Gradients(group_of(process_set), name, own, supply=lambda key, zero: None)
+    collective.start()
+    return lambda: from_gradient(collective.wait()[key], tensor)

@@ -1,0 +1,74 @@
+"""Copy the root's parameters and optimizer state to every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hvrun._engine import runtime
+from hvrun._engine.objects import broadcast_object
+from hvrun._engine.transfers import Broadcast
+from hvrun.torch._bridge import bridge
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Sequence[torch.Tensor | tuple[str, torch.Tensor]], root_rank: int
+) -> None:
+    """Overwrite a `state_dict()`, or a list of tensors or of (name, tensor), with the root's."""
+    if isinstance(params, Mapping):
+        # A module's extra state needn't be a tensor, and can't be set through the dict.
+        tensors = [params[key] for key in sorted(params) if torch.is_tensor(params[key])]
+    elif isinstance(params, list | tuple):
+        tensors = [entry[1] if isinstance(entry, tuple) else entry for entry in params]
+    else:
+        raise ValueError(
+            f"params must be a dict, such as model.state_dict(), or a list, and is a "
+            f"{type(params).__name__}."
+        )
+    if not all(map(torch.is_tensor, tensors)):
+        raise ValueError("params must hold tensors, or (name, tensor) tuples.")
+    _broadcast("parameters", tensors, root_rank)
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
+) -> None:
+    """Give every rank the root's options and state, even where its own state is still empty.
+
+    `model` is not needed, since no step is taken to create the state.
+    """
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("The state of LBFGS can't be broadcast.")
+    is_root = runtime.current().placement.rank == root_rank
+    saved = optimizer.state_dict() if is_root else {"state": {}}
+    # Tensors travel apart from the pickle, which would copy them several times.
+    outline = {
+        index: {name: _outline(value) for name, value in state.items()}
+        for index, state in saved["state"].items()
+    }
+    received = broadcast_object({**saved, "state": outline}, root_rank, "optimizer")
+    tensors = []
+    for index, state in received["state"].items():
+        for name, value in state.items():
+            if torch.is_tensor(value) and value.is_meta:
+                own = saved["state"][index][name] if is_root else None
+                state[name] = torch.empty(value.shape, dtype=value.dtype) if own is None else own
+                tensors.append(state[name])
+    _broadcast("optimizer.state", tensors, root_rank)
+    if not is_root:
+        optimizer.load_state_dict(received)
+
+
+def _outline(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return value.cpu() if value.is_sparse else value.detach().to("meta")
+
+
+def _broadcast(name: str, tensors: list[torch.Tensor], root_rank: int) -> None:
+    arrays = [bridge.read(tensor) for tensor in tensors]
+    Broadcast(runtime.current().world, name, arrays, root_rank, in_place=True).run()
+    for tensor, array in zip(tensors, arrays, strict=True):
+        bridge.write(tensor, array)
