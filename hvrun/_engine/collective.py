@@ -33,6 +33,8 @@ class Collective:
     """Where the caller's tensors live. The ranks must agree on it too."""
     note = ""
     """Said of this operation in reports of stalls."""
+    concurrent = False
+    """Whether the caller's graph runs on during the wait, and so may still submit more."""
     finish: Callable[[Any], Any] | None = None
     """Turns the outcome into the caller's result, on whichever thread completes it."""
 

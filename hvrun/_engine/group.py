@@ -108,7 +108,8 @@ class Group:
             if background or self._driving:
                 self._changed.notify_all()
 
-    def wait(self, collective: Collective) -> None:
+    def wait(self, collective: Collective, unless_wanted: bool = False) -> None:
+        """With `unless_wanted`, leave it pending once a peer needs something else of this rank."""
         thread = threading.get_ident()
         self.waiters[thread] = collective
         try:
@@ -120,6 +121,8 @@ class Group:
                         return
                     self._driving = True
                 self._drive_round()
+                if unless_wanted and self._matcher.wants(self.index):
+                    return
         finally:
             del self.waiters[thread]
 

@@ -24,6 +24,10 @@ class Matcher:
         self._size = size
         self._open: dict[str, Match] = {}
 
+    def wants(self, member: int) -> bool:
+        """Return whether others wait for this member in some operation other than join."""
+        return any(name != JOIN and member not in m.terms for name, m in self._open.copy().items())
+
     def advance(self, requests: Sequence[Sequence[Request]]) -> list[Match]:
         """Take each member's new requests, and return the operations that can now run."""
         touched: dict[str, None] = {}

@@ -21,7 +21,7 @@ def report(generation: int, groups: Sequence[Group]) -> Report:
         thread: collective
         for group in groups
         for thread, collective in group.waiters.copy().items()
-        if not (collective.started or collective.done)
+        if not (collective.started or collective.done or collective.concurrent)
     }
     pending = tuple(
         Pending(
