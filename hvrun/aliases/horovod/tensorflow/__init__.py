@@ -1,0 +1,2 @@
+from horovod.tensorflow import compression, functions, mpi_ops, sync_batch_norm, util
+from hvrun.tensorflow import *

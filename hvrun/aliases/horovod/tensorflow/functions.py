@@ -1,0 +1,6 @@
+from hvrun.tensorflow import (
+    allgather_object,
+    broadcast_object,
+    broadcast_object_fn,
+    broadcast_variables,
+)

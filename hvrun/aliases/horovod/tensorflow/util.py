@@ -1,0 +1,1 @@
+from tensorflow import executing_eagerly as _executing_eagerly

@@ -1,0 +1,17 @@
+"""Horovod's API for Keras: tf_keras, and Keras 3 on TensorFlow or torch."""
+
+from hvrun._engine.common import *
+from hvrun._engine.objects import allgather_object, broadcast_object
+from hvrun.keras import callbacks
+from hvrun.keras._api import (
+    Compression,
+    DistributedOptimizer,
+    PartialDistributedOptimizer,
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_global_variables,
+    join,
+    load_model,
+    reducescatter,
+)

@@ -1,0 +1,96 @@
+"""The one collective of a training step, which also carries votes on whether to stop.
+
+A rank between epochs can't know whether its peers are there too: their epochs may be longer. So
+its vote goes under the name of a step. It then meets either other votes or a real step, which is
+taken again. A step that meets no vote pays nothing for this.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from hvrun._engine.gradients import Gradient, Gradients
+from hvrun._engine.group import Group
+from hvrun._errors import MismatchError
+from hvrun._transport.arithmetic import Reduction, Sum
+from hvrun.keras._progress import fits
+
+_NAME = "gradients"
+_VOTES = "<votes>"
+
+Supply = Callable[[str, Gradient], Gradient | None]
+
+
+class Vote(enum.IntEnum):
+    """From DONE on, the rank is leaving `fit`, and the higher vote has the better weights."""
+
+    ABSENT = 0  # in a step, or in join()
+    GO_ON = 1
+    STOP = 2
+    DONE = 3
+    STOPPED = 4
+    RESTORED = 5
+
+
+class Tally(NamedTuple):
+    votes: list[int]
+    active: int
+    """How many ranks have not joined."""
+
+
+class Outcome(NamedTuple):
+    gradients: dict[str, Gradient]
+    all_stepped: bool
+
+
+def exchange(
+    group: Group,
+    make: Callable[[], dict[str, Gradient]],
+    supply: Supply = lambda key, zero: None,
+    note: str = "",
+    unordered_name: str | None = None,
+) -> Outcome:
+    """Reduce the arrays that `make` returns, in place. It is called again for each attempt."""
+    _finish_earlier_vote(group, unless_wanted=False)
+    while True:
+        collective = Gradients(
+            group,
+            unordered_name or _NAME,
+            make(),
+            lambda key, zero: zero if key == _VOTES else supply(key, zero),
+        )
+        collective.note, collective.concurrent = note, unordered_name is not None
+        gradients = collective.run()
+        if (votes := gradients.pop(_VOTES, None)) is None:
+            return Outcome(gradients, collective.contributors == group.size)
+        if Vote.STOP in votes.values.tolist():  # that rank adds zeros until this one can stop too
+            if fits:
+                fits[-1].stopped_by_peer = fits[-1].model.stop_training = True
+            return Outcome(gradients, all_stepped=False)
+
+
+def vote(group: Group, choice: Vote, note: str) -> Tally | None:
+    """Return None, and leave the vote pending, if a peer needs this rank for something else."""
+    while _finish_earlier_vote(group, unless_wanted=True):
+        own = np.zeros(group.size, np.int32)
+        own[group.index] = choice
+        collective = Gradients(group, _NAME, {_VOTES: Gradient(own, Reduction(Sum))})
+        collective.note = note
+        group.submit(collective, background=False)
+        group.wait(collective, unless_wanted=True)
+        # A mismatch is among the ranks that are in a step, and theirs to deal with.
+        if collective.done and not isinstance(collective.error, MismatchError):
+            return Tally(collective.wait()[_VOTES].values.tolist(), collective.contributors)
+        if not collective.done:
+            break
+    return None
+
+
+def _finish_earlier_vote(group: Group, unless_wanted: bool) -> bool:
+    if earlier := group.pending.get(f"{Gradients.kind}.{_NAME}"):
+        group.wait(earlier, unless_wanted)
+    return earlier is None or earlier.done

@@ -1,0 +1,107 @@
+"""The methods of Keras' own classes that hvrun wraps, because an optimizer can't see its model.
+
+Each does just what it did before for a model that reduces no gradients, with one exception:
+`jit_compile="auto"` means False once Horovod is in use.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hvrun._control import link
+from hvrun._engine import runtime
+from hvrun.keras._library import is_keras_3, is_optimizer, keras
+from hvrun.keras._progress import Fit, fits
+from hvrun.keras._stepper import stepper_of
+from hvrun.keras._stopping import stopping_together
+
+
+@functools.cache
+def install(library: Any) -> None:
+    model = library.Model
+    model.fit = _recorded(_stopping_together(model.fit))
+    model.train_on_batch = _recorded(model.train_on_batch)
+    if is_keras_3(library):
+        model._resolve_auto_jit_compile = _without_xla(model._resolve_auto_jit_compile)
+        scalers, method = [library.optimizers.LossScaleOptimizer], "apply"
+    else:
+        scalers = library.mixed_precision.LossScaleOptimizer.__subclasses__()
+        method = "apply_gradients"
+    # A loss scaler skips the inner optimizer on overflow. All ranks must decide that alike.
+    for scaler in scalers:
+        setattr(scaler, method, applying(getattr(scaler, method), library))
+
+
+def applying(apply: Callable[..., Any], library: Any) -> Callable[..., Any]:
+    """Wrap the method by which an optimizer applies gradients."""
+
+    def in_keras_3(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        if (stepper := stepper_of(self)) is None:
+            return apply(self, grads, trainable_variables)
+        known = self._trainable_variables if trainable_variables is None else trainable_variables
+        variables = list(known)
+        given = None if trainable_variables is None else variables
+        step = stepper.backend.untraced(stepper.apply)
+        return step(self, list(grads), variables, lambda reduced: apply(self, reduced, given))
+
+    def in_tf_keras(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        if (stepper := stepper_of(self)) is None:
+            return apply(self, grads_and_vars, *args, **kwargs)
+        pairs = list(grads_and_vars)
+        variables = [variable for _, variable in pairs]
+
+        def update(reduced: list[Any]) -> Any:
+            return apply(self, list(zip(reduced, variables, strict=True)), *args, **kwargs)
+
+        return stepper.apply(self, [gradient for gradient, _ in pairs], variables, update)
+
+    wrapper: Any = functools.wraps(apply)(in_keras_3 if is_keras_3(library) else in_tf_keras)
+    wrapper.autograph_info__ = None  # as `do_not_convert` does, which would need TensorFlow
+    return wrapper
+
+
+def _recorded(train: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(train)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        fits.append(fit := Fit(self))
+        try:
+            return train(self, *args, **kwargs)
+        except Exception as error:
+            if fit.error is None or fit.error is error or str(fit.error) not in str(error):
+                raise
+            raise fit.error.with_traceback(None) from None
+        finally:
+            fits.remove(fit)
+
+    return wrapper
+
+
+def _stopping_together(fit: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(fit)
+
+    @functools.wraps(fit)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not (link.current and len(link.current.hosts) > 1):
+            return fit(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        with stopping_together(fits[-1], call.arguments.get("callbacks")) as callbacks:
+            call.arguments["callbacks"] = callbacks
+            return fit(*call.args, **call.kwargs)
+
+    return wrapper
+
+
+def _without_xla(resolve: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    @functools.wraps(resolve)
+    def wrapper(self: Any) -> bool:
+        optimizer = getattr(self, "optimizer", None)
+        distributed = is_optimizer(optimizer) and stepper_of(optimizer)
+        return not (runtime.active or link.current or distributed) and resolve(self)
+
+    return wrapper
+
+
+install(keras)  # on import, since a model may be compiled before any optimizer is wrapped

@@ -1,0 +1,61 @@
+"""What the optimizers, tapes and callbacks of one process need to know of each other."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+from hvrun._control.messages import Notice
+from hvrun._engine import runtime
+from hvrun._engine.group import Group
+
+
+@dataclasses.dataclass(eq=False)
+class Fit:
+    """One running call of `fit` or `train_on_batch`."""
+
+    model: Any
+    group: Group | None = None
+    """Where its gradients go. None until some have, and for a model that trains alone."""
+    step: int = 0
+    reduced: set[Hashable] = dataclasses.field(default_factory=set)
+    local: set[Hashable] = dataclasses.field(default_factory=set)
+    stopped_by_peer: bool = False
+    broadcast_due: bool = False
+    """A callback is about to make the replicas equal, so they need no check."""
+    error: BaseException | None = None
+    """What a collective raised inside a graph, which can pass on only the text."""
+
+
+@dataclasses.dataclass
+class Ledger:
+    """The state that ends at `shutdown`."""
+
+    reduced: set[Hashable] = dataclasses.field(default_factory=set)
+    """The variables whose latest gradients have been reduced, and not yet applied."""
+    local: set[Hashable] = dataclasses.field(default_factory=set)
+    """Likewise, those whose gradients a tape has kept local."""
+    tape_steps: int = 0
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+
+fits: list[Fit] = []
+"""The innermost is last, since a callback may fit another model."""
+
+
+def ledger() -> Ledger:
+    shared = runtime.current().shared
+    if Ledger not in shared:
+        shared[Ledger] = Ledger()
+    found: Ledger = shared[Ledger]
+    return found
+
+
+def warn_once(text: str) -> None:
+    if text not in ledger().warned:
+        ledger().warned.add(text)
+        if link := runtime.current().link:
+            link.send(Notice(text))  # the driver may not show the ranks' own output
+        warnings.warn(text, stacklevel=2)

@@ -1,0 +1,267 @@
+"""Reduce the gradients of a tape or an optimizer, all in one blocking call."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvrun._engine import options
+from hvrun._engine.collective import flat_bytes
+from hvrun._engine.compression import NoneCompressor
+from hvrun._engine.gradients import Gradient
+from hvrun._engine.group import Group
+from hvrun._engine.process_sets import ProcessSet, group_of
+from hvrun._errors import MismatchError
+from hvrun._transport.arithmetic import Array, Average, Max, Reduction, Sum
+from hvrun.keras._backend import Backend, Part, Parts
+from hvrun.keras._exchange import Outcome, exchange
+from hvrun.keras._library import library_of
+from hvrun.keras._progress import fits, ledger, warn_once
+from hvrun.keras._variables import as_list, identity
+
+_ALIGNMENT = 64
+_WORTH_ALIGNING = 1 << 16
+_BY_POSITION = (
+    "The ranks' variables have different names, so their gradients are paired by position. "
+    "That is right only if all ranks list the same variables in the same order."
+)
+_STATIC_NONE = (
+    "In a tf.function, a gradient that is None on one rank must be None on all. Replace it by "
+    "zeros, or run eagerly."
+)
+
+
+class _Call(NamedTuple):
+    """What is known of one reduction when it is traced. The lists leave out local variables."""
+
+    names: list[str]
+    identities: list[Hashable]
+    shapes: list[Any]
+    vouched: set[int]
+    local: set[Hashable]
+    applying: bool
+    in_graph: bool
+    unordered_name: str | None
+
+
+class Reducer:
+    def __init__(
+        self,
+        backend: Backend,
+        compression: Any,
+        sparse_as_dense: bool,
+        op: int,
+        gradient_predivide_factor: float,
+        process_set: ProcessSet,
+        scale_local_gradients: bool,
+        for_tape: bool = False,
+    ) -> None:
+        if not isinstance(process_set, ProcessSet):
+            raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}.")
+        self.backend = backend
+        self.process_set = process_set
+        self.sparse_as_dense = sparse_as_dense
+        self.by_position = False
+        self._local: dict[Hashable, Any] = {}  # holds them, so that no identity is used again
+        self._local_layers: list[Any] = []
+        self._compression = compression
+        self._reduction = options.gradient_reduction(op, gradient_predivide_factor)
+        self._scale_local = scale_local_gradients
+        self._for_tape = for_tape
+        self._steps = 0
+
+    @property
+    def has_peers(self) -> bool:
+        return self.process_set.included() and group_of(self.process_set).size > 1
+
+    def keep_local(self, variable: Any) -> None:
+        self._local[identity(variable)] = variable
+
+    def keep_layers_local(self, local_layers: Any) -> None:
+        """Take None, one layer or a list. They need not have their weights yet."""
+        for layer in as_list(local_layers):
+            library = library_of(layer)
+            if library is None or not isinstance(layer, library.layers.Layer):
+                raise ValueError(f"local_layers must be Keras layers, and has {layer!r}.")
+            self._local_layers.append(layer)
+
+    def find_local_weights(self) -> None:
+        for layer in self._local_layers:
+            for weight in layer.trainable_weights:
+                self.keep_local(weight)
+
+    def is_local(self, variable: Any) -> bool:
+        return identity(variable) in self._local
+
+    def reduce(
+        self, gradients: Sequence[Any], sources: Sequence[Any], applying: bool = False
+    ) -> tuple[list[Any], Any]:
+        """Return the gradients, and whether this is the first step and every rank has taken it.
+
+        When `applying`, those that a tape has dealt with already are left as they are.
+        """
+        backend, results = self.backend, list(gradients)
+        self.find_local_weights()
+        if not self.has_peers:
+            return results, False
+        if self.sparse_as_dense:
+            results = [None if g is None else backend.densify(g) for g in results]
+        shared = [i for i, source in enumerate(sources) if not self.is_local(source)]
+        own, variables = [results[i] for i in shared], [sources[i] for i in shared]
+        if self._reduction.op not in (Average, Sum) and any(map(backend.is_sparse, own)):
+            raise NotImplementedError(
+                "Sparse gradients need op=Average, op=Sum or sparse_as_dense."
+            )
+        call = _Call(
+            names=_names(variables),
+            identities=[identity(variable) for variable in variables],
+            shapes=[variable.shape for variable in variables],
+            vouched={i for i, g in enumerate(own) if applying and backend.is_reduced(g)},
+            local=set(self._local),
+            applying=applying,
+            in_graph=backend.graph() is not None,
+            unordered_name=backend.unordered_name(),
+        )
+        packed = [self._compress(gradient) for gradient in own]
+        (size, first), reduced = backend.on_host(
+            functools.partial(self._on_host, call), 2, [g for g, _ in packed], variables
+        )
+        for i, gradient, (given, context) in zip(shared, reduced, packed, strict=True):
+            if gradient is not None and given is None:  # only other ranks had it
+                _, context = self._compress(backend.zeros_like(sources[i]))
+            results[i] = self._decompress(gradient, context)
+        for i in set(range(len(results))).difference(shared) if self._scale_local else ():
+            if (gradient := results[i]) is not None:
+                scaled = backend.multiply(backend.values(gradient), 1 / size)
+                results[i] = backend.with_values(gradient, scaled)
+        return results, first
+
+    def _compress(self, gradient: Any) -> tuple[Any, Any]:
+        if gradient is None or self._compression is NoneCompressor:
+            return gradient, None
+        values, context = self._compression.compress(self.backend.values(gradient))
+        return self.backend.with_values(gradient, values), context
+
+    def _decompress(self, gradient: Any, context: Any) -> Any:
+        if gradient is None or self._compression is NoneCompressor:
+            return gradient
+        values = self._compression.decompress(self.backend.values(gradient), context)
+        return self.backend.with_values(gradient, values)
+
+    def _on_host(self, call: _Call, parts: Parts) -> tuple[list[int], Parts]:
+        group, book = group_of(self.process_set), ledger()
+        if self._for_tape:
+            step = book.tape_steps = book.tape_steps + 1
+        else:
+            step = self._steps = self._steps + 1
+        note = f" at step {step}"
+        settled = _settled(group, call, parts, note) if call.applying else set()
+        if not call.applying:
+            book.reduced.update(call.identities)
+            book.local.update(call.local)
+        if fits:
+            fit = fits[-1]
+            fit.group, fit.step = fit.group or group, step
+            fit.reduced.update(call.identities)
+            fit.local.update(call.local)
+        results = list(parts)
+        todo = [i for i in range(len(parts)) if i not in settled]
+        if settled and not todo:
+            return [group.size, False], results
+        keys, outcome = self._pair_and_exchange(group, call, parts, todo, note)
+        for key, i in keys.items():
+            if gradient := outcome.gradients.get(key):
+                results[i] = Part(gradient.values, gradient.indices)
+        return [group.size, step == 1 and outcome.all_stepped and not settled], results
+
+    def _pair_and_exchange(
+        self, group: Group, call: _Call, parts: Parts, todo: list[int], note: str
+    ) -> tuple[dict[str, int], Outcome]:
+        """Keras numbers its layers' names, so a rank that has built one more model has others."""
+        positions = {f"number {i + 1}": i for i in todo}
+        keys = positions if self.by_position else {call.names[i]: i for i in todo}
+        try:
+            return keys, self._exchange(group, call, parts, keys, note)
+        except MismatchError as error:  # on every rank, and before any data has moved
+            try:
+                outcome = self._exchange(group, call, parts, positions, note)
+            except MismatchError:
+                if call.in_graph and any(parts[i] is None for i in todo):
+                    raise MismatchError(f"{error}\n{_STATIC_NONE}") from None
+                raise error from None
+        self.by_position = True
+        warn_once(_BY_POSITION)
+        return positions, outcome
+
+    def _exchange(
+        self, group: Group, call: _Call, parts: Parts, keys: dict[str, int], note: str
+    ) -> Outcome:
+        def make() -> dict[str, Gradient]:
+            return {key: self._own(part) for key, i in keys.items() if (part := parts[i])}
+
+        def supply(key: str, zero: Gradient) -> Gradient | None:
+            if call.in_graph or key not in keys:
+                return None
+            skip = int(zero.indices is not None)
+            return (
+                zero if tuple(call.shapes[keys[key]])[skip:] == zero.values.shape[skip:] else None
+            )
+
+        return exchange(group, make, supply, note, call.unordered_name)
+
+    def _own(self, part: Part) -> Gradient:
+        if part.indices is None:
+            return Gradient(_copy(part.values), self._reduction)
+        return Gradient(part.values, self._reduction, part.indices.astype(np.int64, copy=False))
+
+
+def _settled(group: Group, call: _Call, parts: Parts, note: str) -> set[int]:
+    """Return the positions of the gradients that must not be reduced again."""
+    book = ledger()
+    local = {i for i, key in enumerate(call.identities) if key in book.local}
+    claimed = {i for i, key in enumerate(call.identities) if key in book.reduced} | call.vouched
+    book.reduced.difference_update(call.identities)
+    book.local.difference_update(call.identities)
+    if not (claimed := claimed - local):
+        return local
+    # These need not be the gradients that the tape returned. If they are, all ranks have the same.
+    digest = _digest([part.values for i in sorted(claimed) if (part := parts[i])])
+    extremes = [digest, 2**32 - digest]  # whose maxima survive the zeros of a joined rank
+    outcome = exchange(
+        group, lambda: {"digest": Gradient(np.array(extremes, np.int64), Reduction(Max))}, note=note
+    )
+    return local | claimed if outcome.gradients["digest"].values.sum() == 2**32 else local
+
+
+def _digest(arrays: list[Array]) -> int:
+    """Sum the bits, at the speed of memory; a checksum of them would cost more than reducing."""
+    sums = [flat_bytes(a).view(f"u{min(a.itemsize, 8)}").sum(dtype=np.uint64) for a in arrays]
+    return zlib.crc32(np.array(sums, np.uint64).tobytes())
+
+
+def _names(variables: Sequence[Any]) -> list[str]:
+    """Return distinct names. A plain tensor has only its position."""
+    seen: Counter[str] = Counter()
+    names = []
+    for variable in variables:
+        named = hasattr(variable, "assign")
+        name = getattr(variable, "path", None) or variable.name if named else "tensor"
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def _copy(array: Array) -> Array:
+    """TensorFlow takes over an aligned result, and copies any other once more."""
+    if array.nbytes < _WORTH_ALIGNING:
+        return array.copy()
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    aligned = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned

@@ -1,0 +1,33 @@
+"""Horovod's API for TensorFlow."""
+
+from hvrun._engine.common import *
+from hvrun.tensorflow import _threads
+from hvrun.tensorflow._compression import Compression
+from hvrun.tensorflow._operations import (
+    allgather,
+    allreduce,
+    alltoall,
+    broadcast,
+    broadcast_,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    join,
+    local_rank_op,
+    local_size_op,
+    process_set_included_op,
+    rank_op,
+    reducescatter,
+    size_op,
+)
+from hvrun.tensorflow._optimizer import DistributedOptimizer
+from hvrun.tensorflow._state import (
+    BroadcastGlobalVariablesHook,
+    allgather_object,
+    broadcast_global_variables,
+    broadcast_object,
+    broadcast_object_fn,
+    broadcast_variables,
+)
+from hvrun.tensorflow._sync_batch_norm import SyncBatchNormalization
+from hvrun.tensorflow._tape import DistributedGradientTape, PartialDistributedGradientTape

@@ -1,0 +1,159 @@
+"""Call Python on tensors in host memory, eagerly or from a graph.
+
+A graph starts independent operations in any order, on a pool that may have one thread. There are
+two ways to wait in it without deadlock. `in_turn` blocks that thread, but such calls run in the
+program's order, which all ranks share. `aside` waits on a thread of its own, and so in any order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvrun._transport.arithmetic import BFLOAT16, Array
+from hvrun.keras._progress import fits
+from hvrun.tensorflow import _errors
+
+Function = Callable[[list[Array]], Sequence[Array]]
+_XLA = (
+    "XLA can't compile a Horovod operation. Pass jit_compile=False to compile() or tf.function, "
+    "or move the operation out of the compiled function. The forward pass can stay compiled, in "
+    "a tf.function(jit_compile=True) of its own."
+)
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What has been added to one graph."""
+
+    names: Counter[str] = dataclasses.field(default_factory=Counter)
+    functions: list[Any] = dataclasses.field(default_factory=list)  # which must outlive it
+    unordered: list[Any] = dataclasses.field(default_factory=list)
+    fence: list[Any] = dataclasses.field(default_factory=list)
+
+
+def is_v1_graph() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def operation_name(name: str | None, kind: str, ignore_name_scope: bool = False) -> str | None:
+    """In a graph, order says nothing, so every operation gets a name that is its own there."""
+    if tf.executing_eagerly():
+        return name
+    scope = "" if ignore_name_scope else tf.compat.v1.get_default_graph().get_name_scope()
+    full = "/".join(filter(None, [scope, name or f"Horovod{kind}"]))
+    names = _notes().names
+    names[full] += 1
+    return full if names[full] == 1 else f"{full} ({names[full]})"
+
+
+def in_turn(
+    function: Function, inputs: Sequence[Any], dtypes: Sequence[Any], fence: bool = False
+) -> list[Any]:
+    """With `fence`, it also comes after the earlier calls of `aside` and before the later ones."""
+    if tf.executing_eagerly() or is_v1_graph():  # nothing orders the operations of a session
+        return aside(function, inputs, dtypes)
+    _refuse_xla()
+    notes, turn = _notes(), _turn()
+    # TensorFlow orders the users of one variable, even across branches and nested functions.
+    with tf.device("CPU:0"):
+        with tf.control_dependencies([turn.read_value(), *(notes.unordered if fence else [])]):
+            code, message, *outputs = _python(function, inputs, dtypes)
+        turn.assign(code, read_value=False)
+        if fence:
+            notes.fence = [code]
+        return _checked(code, message, outputs)
+
+
+def aside(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+    if tf.executing_eagerly():
+        with _errors.translated():
+            results = function([np.asarray(tensor, order="C") for tensor in inputs])
+        return [tf.convert_to_tensor(a) for a in _cast(results, dtypes)]
+    _refuse_xla()
+    graph, notes = tf.compat.v1.get_default_graph(), _notes()
+    if not (notes.unordered or is_v1_graph()):
+        _turn().assign(0, read_value=False)  # so that no two calls of this graph overlap
+    inputs = list(inputs) or [tf.constant(0)]
+    body = tf.function(lambda *xs: _python(function, xs, dtypes), autograph=False)
+    concrete = body.get_concrete_function(*(tf.TensorSpec(None, x.dtype) for x in inputs))
+    notes.functions.append(concrete)
+    types, unknown = [tf.int32, tf.string, *dtypes], tf.TensorShape(None)
+    layout = {"output_types": types, "output_shapes": [unknown] * len(types)}
+    start = len(graph.get_operations()) if graph.building_function else 0
+    # Reading a dataset is the one kernel that runs a function off the pool, in sessions too.
+    with tf.device("CPU:0"):
+        with tf.control_dependencies(notes.fence):
+            one = tf.raw_ops.TensorDataset(components=inputs, output_shapes=[unknown] * len(inputs))
+        mapped = tf.raw_ops.MapDataset(
+            input_dataset=one,
+            other_arguments=[],
+            f=concrete,
+            use_inter_op_parallelism=False,
+            **layout,
+        )
+        code, message, *outputs = tf.raw_ops.DatasetToSingleElement(dataset=mapped, **layout)
+        checked = _checked(code, message, outputs)
+    # A tf.function would otherwise run these in the program's order, which ranks need not share.
+    if manager := getattr(graph, "experimental_acd_manager", None):
+        for operation in graph.get_operations()[start:]:
+            manager.run_independently(operation)
+    notes.unordered.append(code)
+    return checked
+
+
+def _notes() -> _Notes:
+    graph = tf.compat.v1.get_default_graph()
+    if not hasattr(graph, "_hvrun_notes"):
+        graph._hvrun_notes = _Notes()
+    notes: _Notes = graph._hvrun_notes
+    return notes
+
+
+@functools.cache
+def _turn() -> Any:
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.Variable(0, trainable=False, name="hvrun_turn")
+
+
+def _refuse_xla() -> None:
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise ValueError(_XLA)
+
+
+def _cast(arrays: Sequence[Array], dtypes: Sequence[Any]) -> list[Array]:
+    return [
+        a.view(d.as_numpy_dtype) if a.dtype == BFLOAT16 else a.astype(d.as_numpy_dtype, copy=False)
+        for a, d in zip(map(np.asarray, arrays), dtypes, strict=True)
+    ]
+
+
+def _python(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+    """The outputs begin with the code and message of an error, or with 0."""
+
+    def guarded(*arrays: Array) -> list[Any]:
+        try:
+            with _errors.translated():
+                results = function([np.asarray(array, order="C") for array in arrays])
+        except tf.errors.OpError as error:
+            if fits:
+                fits[-1].error = error
+            nothing = [np.zeros(0, dtype.as_numpy_dtype) for dtype in dtypes]
+            return [np.int32(error.error_code), error.message.encode(), *nothing]
+        return [np.int32(0), b"", *_cast(results, dtypes)]
+
+    return list(tf.numpy_function(guarded, inputs, [tf.int32, tf.string, *dtypes], name="Horovod"))
+
+
+def _checked(code: Any, message: Any, outputs: list[Any]) -> list[Any]:
+    code.set_shape(())
+    message.set_shape(())
+    passed = tf.cond(tf.equal(code, 0), lambda: code, lambda: _errors.raiser()(code, message))
+    with tf.control_dependencies([passed]):
+        return [tf.identity(output) for output in outputs]

@@ -1,0 +1,140 @@
+"""Gradient tapes whose gradients are reduced over the ranks."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from hvrun._engine import options
+from hvrun._engine.process_sets import ProcessSet, global_process_set
+from hvrun._transport.arithmetic import Average
+from hvrun.keras._reducer import Reducer
+from hvrun.tensorflow._backend import backend
+from hvrun.tensorflow._compression import Compression
+from hvrun.tensorflow._operations import untraced
+
+_Pairs = list[tuple[Any, Any]]
+
+
+@untraced
+def DistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Return a tape that shares this one's recording, and whose `gradient` is collective."""
+    if not isinstance(gradtape, tf.GradientTape):
+        raise ValueError(f"gradtape must be a tf.GradientTape, not {gradtape!r}.")
+    options.check_groups(num_groups, groups, backend.is_variable)
+    plain = gradtape._plain if isinstance(gradtape, _Distributed) else gradtape
+    tape: Any = object.__new__(_subclass(type(plain)))
+    tape.__dict__, tape._plain = vars(plain), plain
+    tape._reducer = Reducer(
+        backend,
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        process_set,
+        scale_local_gradients,
+        for_tape=True,
+    )
+    return tape
+
+
+@untraced
+def PartialDistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Like `DistributedGradientTape`, but the gradients of `local_layers` stay on their rank."""
+    tape = DistributedGradientTape(
+        gradtape,
+        device_dense,
+        device_sparse,
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    tape._reducer.keep_layers_local(local_layers)
+    return tape
+
+
+class _Distributed:
+    __slots__ = ()
+    _plain: Any
+    _reducer: Reducer
+
+    def register_local_source(self, source: Any) -> None:
+        """Don't reduce this source's gradient."""
+        self._reducer.keep_local(source)
+
+    @untraced
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Gradients pair up by their variables' names, or with `use_generic_names` by position."""
+        flat = tf.nest.flatten(sources)
+        own = self._plain.gradient(target, flat, output_gradients, **options)
+        self._reducer.by_position = use_generic_names
+        reduced, _ = self._reducer.reduce(own, flat)
+        packed = tf.nest.pack_sequence_as(sources, reduced)
+        return list(packed) if type(packed) is tuple else packed
+
+    @untraced
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[_Pairs, _Pairs]:
+        """Return the pairs of variable and gradient that stay local, and those that are reduced."""
+        flat = tf.nest.flatten(sources)
+        gradients = self.gradient(target, flat, output_gradients, use_generic_names)
+        pairs, is_local = list(zip(flat, gradients, strict=True)), self._reducer.is_local
+        return [p for p in pairs if is_local(p[0])], [p for p in pairs if not is_local(p[0])]
+
+    def jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        """Return this rank's own."""
+        return self._plain.jacobian(*args, **kwargs)
+
+    def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        """Return this rank's own."""
+        return self._plain.batch_jacobian(*args, **kwargs)
+
+
+@functools.cache
+def _subclass(base: type) -> type:
+    # In slots, since `__dict__` is shared with the plain tape.
+    return type(base.__name__, (_Distributed, base), {"__slots__": ("_plain", "_reducer")})

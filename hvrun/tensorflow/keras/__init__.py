@@ -1,0 +1,21 @@
+"""Horovod's API for `tf.keras`."""
+
+from hvrun._engine.common import *
+from hvrun.keras._api import (
+    PartialDistributedOptimizer,
+    allgather,
+    broadcast,
+    load_model,
+    reducescatter,
+)
+from hvrun.tensorflow import (
+    Compression,
+    SyncBatchNormalization,
+    allgather_object,
+    broadcast_global_variables,
+    broadcast_object,
+    broadcast_variables,
+    join,
+)
+from hvrun.tensorflow.keras import callbacks
+from hvrun.tensorflow.keras._api import DistributedOptimizer, allreduce

@@ -1,0 +1,115 @@
+"""Small Keras models and data for ranks, in whichever Keras a rank has been started with."""
+
+import importlib
+import os
+
+import numpy as np
+import pytest
+
+FLAVOURS = {
+    "keras3": None,
+    "tf_keras": {"TF_USE_LEGACY_KERAS": "1"},
+    "torch": {"KERAS_BACKEND": "torch"},
+}
+ROWS = 4
+"""In each rank's batch."""
+
+
+def flavours(*names):
+    """Run a test once for each Keras, whose variables it gets as `flavour`."""
+    names = names or tuple(FLAVOURS)
+    return pytest.mark.parametrize("flavour", [FLAVOURS[name] for name in names], ids=names)
+
+
+on_tensorflow = flavours("keras3", "tf_keras")
+
+
+def is_legacy():
+    return "TF_USE_LEGACY_KERAS" in os.environ
+
+
+def is_torch():
+    return os.environ.get("KERAS_BACKEND") == "torch"
+
+
+def modules():
+    keras = importlib.import_module("tf_keras" if is_legacy() else "keras")
+    hvd = importlib.import_module("horovod.keras" if is_torch() else "horovod.tensorflow.keras")
+    return keras, hvd
+
+
+def distributed(optimizer, **options):
+    """`horovod.keras.DistributedOptimizer` lacks some options, which the partial one has."""
+    _, hvd = modules()
+    wrap = hvd.PartialDistributedOptimizer if is_torch() and options else hvd.DistributedOptimizer
+    return wrap(optimizer, **options)
+
+
+def dense(seed=0, **options):
+    keras, _ = modules()
+    model = keras.Sequential(
+        [
+            keras.Input((3,)),
+            keras.layers.Dense(5, "tanh", name="hidden", **options),
+            keras.layers.Dense(1, name="head", **options),
+        ]
+    )
+    return randomized(model, seed)
+
+
+def randomized(model, seed=0):
+    random = np.random.default_rng(seed)
+    model.set_weights([random.normal(0, 0.5, w.shape).astype(w.dtype) for w in model.get_weights()])
+    return model
+
+
+def data(batches, size, seed=0):
+    """Return inputs and targets, indexed by batch, rank and row."""
+    random = np.random.default_rng(seed)
+    return tuple(random.normal(size=(batches, size, ROWS, n)).astype("float32") for n in (3, 1))
+
+
+def own(arrays, rank):
+    return [array[:, rank].reshape(-1, array.shape[-1]) for array in arrays]
+
+
+def joined(arrays):
+    return [array.reshape(-1, array.shape[-1]) for array in arrays]
+
+
+def fit(model, arrays, batch_size=ROWS, **options):
+    """Keras' own batching of arrays takes longer to set up than these models take to train."""
+    x, y = arrays
+    if is_torch():
+        return model.fit(x, y, batch_size=batch_size, shuffle=False, verbose=0, **options)
+    import tensorflow as tf
+
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size)
+    return model.fit(batches, shuffle=False, verbose=0, **options)
+
+
+def alone(optimizer, arrays, passes=1, model=None, **options):
+    """Return the weights that one process reaches on all ranks' batches."""
+    model = model or dense()
+    model.compile(optimizer, "mse")
+    fit(model, joined(arrays), ROWS * arrays[0].shape[1] * passes, **options)
+    return model.get_weights()
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    assert len(actual) == len(expected) > 0
+    for a, b in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def assert_same_everywhere(arrays):
+    import hvrun.numpy as hvd
+
+    assert len(arrays) > 0
+    assert len(set(hvd.allgather_object(b"".join(np.asarray(a).tobytes() for a in arrays)))) == 1
+
+
+def differs_between_ranks(array):
+    import hvrun.numpy as hvd
+
+    return len(set(hvd.allgather_object(np.asarray(array).tobytes()))) == hvd.size()
