@@ -51,9 +51,10 @@ class Collective:
 
     @property
     def label(self) -> str:
-        if self.given_name is None:
-            return f"{self.kind} #{self.name.rpartition('.')[2]}{self.note}"
-        return f"{self.kind} {self.given_name!r}{self.note}"
+        name, group = self.given_name, self.group
+        which = f"#{self.name.rpartition('.')[2]}" if name is None else repr(name)
+        among = "" if group.is_global else f" in the process set {list(group.ranks)}"
+        return f"{self.kind} {which}{self.note}{among}"
 
     @classmethod
     def describe(cls, terms: Any) -> str:

@@ -58,7 +58,18 @@ def broadcast_optimizer_state(
                 tensors.append(state[name])
     _broadcast("optimizer.state", tensors, root_rank)
     if not is_root:
-        optimizer.load_state_dict(received)
+        _load_exactly(optimizer, received)
+
+
+def _load_exactly(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Loading casts the state to each parameter's dtype, which the root's state need not have."""
+    optimizer.load_state_dict(saved)
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+            for name, value in saved["state"].get(index, {}).items():
+                loaded = optimizer.state[parameter].get(name)
+                if torch.is_tensor(value) and torch.is_tensor(loaded):
+                    optimizer.state[parameter][name] = value.to(loaded.device)
 
 
 def _outline(value: Any) -> Any:
