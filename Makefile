@@ -1,0 +1,43 @@
+PYTHON ?= python3
+DEMO := .venv-demo
+DEV := .venv
+
+# PyPI's torch brings several GB of CUDA libraries. Take PyTorch's own CPU build, unless pip has
+# been told where to look.
+TORCH ?= torch==2.13.0
+TORCH_INDEX ?= $(shell $(DEV)/bin/pip config list | grep -qE 'index-url|find-links' \
+	|| echo --index-url https://download.pytorch.org/whl/cpu)
+
+.PHONY: demo test lint benchmark clean
+
+demo: $(DEMO)/ready
+	TF_CPP_MIN_LOG_LEVEL=2 $(DEMO)/bin/python examples/train_keras.py --np -2 --epochs 5
+
+test: $(DEV)/ready
+	$(DEV)/bin/python -m pytest $(ARGS)
+
+lint: $(DEV)/ready
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+benchmark: $(DEV)/ready
+	$(DEV)/bin/pip install --quiet --editable '.[benchmarks]'
+	$(DEV)/bin/python benchmarks/allreduce.py
+
+clean:
+	rm -rf $(DEMO) $(DEV) .tox build dist *.egg-info .*_cache .hypothesis
+
+$(DEMO)/ready: setup.cfg
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install --quiet --editable '.[tensorflow,examples]'
+	touch $@
+
+$(DEV)/bin/pip:
+	$(PYTHON) -m venv $(DEV)
+
+$(DEV)/ready: setup.cfg | $(DEV)/bin/pip
+	$(DEV)/bin/pip install --quiet $(TORCH_INDEX) '$(TORCH)'
+	$(DEV)/bin/pip install --quiet --editable '.[torch,tensorflow,spark,examples,test,lint]'
+	touch $@
