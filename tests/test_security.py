@@ -1,0 +1,61 @@
+"""The driver unpickles nothing from a stranger, and keeps its secret to itself."""
+
+import contextlib
+import os
+import pickle
+import socket
+import struct
+from multiprocessing import AuthenticationError
+
+import psutil
+import pytest
+
+from hvrun import HorovodRunner
+from hvrun._control.channel import Listener, connect
+
+
+def test_only_a_holder_of_the_secret_is_listened_to(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    listener = Listener("127.0.0.1", b"right", lambda channel: channel.send(channel.receive()))
+    trap = pickle.dumps(Trap())
+    with contextlib.closing(listener), socket.create_connection(listener.address):  # one stays mute
+        for data in (trap, struct.pack("!i", len(trap)) + trap):
+            with socket.create_connection(listener.address) as stranger:
+                stranger.sendall(data)
+                stranger.shutdown(socket.SHUT_WR)
+                with contextlib.suppress(ConnectionResetError):
+                    while stranger.recv(1024):
+                        pass
+        with pytest.raises(AuthenticationError):
+            connect(listener.address, b"wrong")
+        with contextlib.closing(connect(listener.address, b"right")) as channel:
+            channel.send("echo")
+            assert channel.receive() == "echo"
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_local_job_listens_on_loopback_and_shows_its_secret_nowhere():
+    def main(driver):
+        import hvrun.numpy as hvd
+        from hvrun._control import link
+
+        hvd.barrier()
+        processes = [psutil.Process(pid) for pid in (driver, os.getppid(), os.getpid())]
+        shown = [(process.cmdline(), process.environ()) for process in processes]
+        listening = [
+            connection.laddr.ip
+            for process in processes
+            for connection in process.net_connections()
+            if connection.status == "LISTEN"
+        ]
+        hvd.barrier()
+        return link.current.secret.hex(), repr(shown), listening
+
+    runner = HorovodRunner(np=-2, transport="gloo")
+    secret, shown, listening = runner.run(main, driver=os.getpid())
+    assert secret not in shown
+    assert len(listening) >= 2
+    assert set(listening) == {"127.0.0.1"}

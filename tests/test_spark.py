@@ -1,0 +1,216 @@
+"""HorovodRunner on real Spark barrier jobs."""
+
+import os
+import pickle
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support import spark as sessions
+from support.leaks import eventually, is_alive
+
+import hvrun
+import hvrun.numpy as hvd
+from hvrun import HorovodRunner, RankError
+
+pytestmark = pytest.mark.spark
+
+
+def sum_of_ones():
+    return int(hvd.allreduce(1, op=hvd.Sum))
+
+
+class TestLocalMaster:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def spark(cls):
+        with sessions.session("local[2]") as spark:
+            yield spark
+
+    @pytest.mark.parametrize("np", [2, 0])
+    def test_ranks_are_barrier_tasks_that_share_memory(self, spark, np):
+        def main():
+            task = psutil.Process().parent().parent().cmdline()
+            return sum_of_ones(), hvd.local_size(), "torch" in sys.modules, "pyspark.daemon" in task
+
+        assert HorovodRunner(np=np).run(main) == (2, 2, False, True)
+        assert not spark.sparkContext.statusTracker().getActiveJobsIds()
+
+    @pytest.mark.parametrize("verbosity", ["all", "log_callback_only"])
+    def test_verbosity(self, verbosity, capfd, tmp_path):
+        def main():
+            print("printed")
+            hvrun.log_to_driver(f"sent by {hvd.rank()}")
+
+        HorovodRunner(np=2, driver_log_verbosity=verbosity, log_dir=tmp_path).run(main)
+        shown = capfd.readouterr().out
+        assert "sent by 1\n" in shown
+        assert ("[1,1]<stdout>:printed" in shown) == (verbosity == "all")
+        assert [log.read_text() for log in tmp_path.glob("*/*")] == ["printed\n"] * 2
+
+    def test_one_rank_gets_every_core_though_spark_sets_one_thread(self):
+        threads = HorovodRunner(np=1).run(lambda: os.environ["OMP_NUM_THREADS"])
+        assert threads == HorovodRunner(np=-1).run(lambda: os.environ["OMP_NUM_THREADS"])
+
+    def test_jobs_from_several_threads_take_turns(self):
+        with ThreadPoolExecutor(2) as threads:
+            jobs = [threads.submit(HorovodRunner(np=2).run, sum_of_ones) for _ in range(2)]
+            assert [job.result() for job in jobs] == [2, 2]
+
+    def test_spark_objects_are_named(self, spark):
+        scope = {"__name__": "__main__", "spark": spark, "df": spark.range(3)}
+        exec("def a(): return spark\ndef b(): return df.count()\ndef c(): return 1", scope)
+        for function, name in (("a", "spark"), ("b", "df")):
+            with pytest.raises(pickle.PicklingError, match=rf"global `{name}`(.|\n)*toPandas"):
+                HorovodRunner(np=2).run(scope[function])
+        assert HorovodRunner(np=2).run(scope["c"]) == 1
+
+    @pytest.mark.parametrize("fault", ["exception", "signal"])
+    def test_a_failure_comes_without_a_java_stack(self, fault, tmp_path, capfd):
+        def main():
+            hvd.init()
+            if hvd.rank() == 1:
+                (tmp_path / "stamp").write_text(str(time.monotonic()))
+                if fault == "signal":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                raise ValueError("bad batch")
+            hvd.allreduce(1)
+
+        with pytest.raises(RankError) as caught:
+            HorovodRunner(np=2).run(main)
+        assert time.monotonic() - float((tmp_path / "stamp").read_text()) < 5
+        message = str(caught.value)
+        assert "org.apache" not in message + capfd.readouterr().err
+        assert message.startswith("rank 1")
+        if fault == "exception":
+            assert "ValueError: bad batch\n\nTraceback" in message
+            assert isinstance(caught.value.__cause__, ValueError)
+        else:
+            assert "SIGKILL" in message
+
+    def test_a_job_that_spark_cancels(self, spark, tmp_path):
+        def main():
+            (tmp_path / "running").touch()
+            time.sleep(120)
+
+        with ThreadPoolExecutor(1) as threads:
+            job = threads.submit(HorovodRunner(np=2).run, main)
+            assert eventually((tmp_path / "running").exists, 60)
+            spark.sparkContext.cancelAllJobs()
+            with pytest.raises(RankError, match=r"Spark ended the job.*cancel") as caught:
+                job.result()
+        assert "\tat " not in str(caught.value)
+
+    def test_an_interrupt_leaves_spark_usable(self, spark):
+        def main(driver):
+            hvd.barrier()
+            if hvd.rank() == 0:
+                os.kill(driver, signal.SIGINT)
+            time.sleep(120)
+
+        with pytest.raises(KeyboardInterrupt):
+            HorovodRunner(np=2).run(main, driver=os.getpid())
+        assert spark.range(5).count() == 5
+        assert HorovodRunner(np=2).run(sum_of_ones) == 2
+
+    def test_too_few_slots(self):
+        start = time.monotonic()
+        with pytest.raises(
+            RankError, match=r"needs 3 Spark task slots at once, but local\[2\] has 2"
+        ):
+            HorovodRunner(np=3).run(print)
+        assert time.monotonic() - start < 5
+
+    def test_busy_slots_give_a_visible_and_bounded_wait(self, spark, tmp_path, capfd):
+        def occupy(_):
+            import time
+
+            (tmp_path / "busy").touch()
+            while not (tmp_path / "release").exists():
+                time.sleep(0.05)
+
+        other = threading.Thread(
+            target=spark.sparkContext.parallelize([0], 1).foreach, args=[occupy]
+        )
+        other.start()
+        try:
+            assert eventually((tmp_path / "busy").exists, 60)
+            with pytest.raises(RankError, match="Gave up after waiting 2 s for 2 Spark task slots"):
+                HorovodRunner(np=2, env={"HOROVOD_SPARK_START_TIMEOUT": "2"}).run(print)
+            assert "Waiting for 2 Spark task slots" in capfd.readouterr().err
+            assert len(spark.sparkContext.statusTracker().getActiveJobsIds()) == 1
+            threading.Timer(1, (tmp_path / "release").touch).start()
+            assert HorovodRunner(np=2).run(sum_of_ones) == 2
+        finally:
+            (tmp_path / "release").touch()
+            other.join()
+
+
+def test_slots_take_task_cpus_into_account():
+    with sessions.session("local[2]", task_cpus=2):
+        with pytest.raises(RankError, match=r"needs 2 .* has 1 \(with spark.task.cpus=2\)"):
+            HorovodRunner(np=2).run(print)
+        assert HorovodRunner(np=0).run(sum_of_ones) == 1
+
+
+def test_executors_that_share_no_memory_use_gloo(tmp_path, monkeypatch, need):
+    """Each executor's Python gets a user namespace, as in a container, and not the user's files."""
+    isolated = ["unshare", "--user", "--map-root-user", "--mount"]
+    need(subprocess.run([*isolated, "true"]).returncode == 0, "This test needs user namespaces.")
+    (code := tmp_path / "code" / "layers").mkdir(parents=True)
+    (code / "dense.py").write_text("WIDTH = 8")
+    (code.parent / "settings.py").write_text("DEPTH = 3")
+    monkeypatch.syspath_prepend(code.parent)
+    inside = f'mount -t tmpfs none {shlex.quote(str(code.parent))} && exec "$@"'
+    command = shlex.join([*isolated, "sh", "-c", inside, "sh", sys.executable])
+    (wrapper := tmp_path / "python").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PYSPARK_PYTHON", str(wrapper))
+
+    def main():
+        import settings
+        from layers import dense
+
+        total = hvd.allreduce(dense.WIDTH * settings.DEPTH, op=hvd.Sum)
+        return total, hvd.local_size(), hvd.cross_size(), "torch" in sys.modules
+
+    with sessions.session("local-cluster[2,1,1024]"):
+        assert HorovodRunner(np=0).run(main) == (48, 1, 2, True)
+        with pytest.raises(ValueError, match="needs one host, but the ranks are on 2"):
+            HorovodRunner(np=2, transport="shm").run(main)
+        with pytest.raises(RankError, match=r"needs 3 .* has 2"):
+            HorovodRunner(np=3).run(main)
+        (code / "dense.py").write_bytes(b"#" * (33 << 20))
+        with pytest.raises(ValueError, match=r"at most 32 MiB.*layers"):
+            HorovodRunner(np=2).run(main)
+
+
+def test_without_a_session_one_is_started_and_a_killed_driver_leaves_nothing(monkeypatch):
+    monkeypatch.delenv("PYSPARK_PYTHON")
+    code = """
+        import subprocess, time
+        import hvrun, hvrun.numpy as hvd
+
+        def main():
+            subprocess.Popen(["sleep", "120"], start_new_session=True)
+            hvrun.log_to_driver(f"ready {hvd.allreduce(1, op=hvd.Sum)}")
+            time.sleep(120)
+
+        hvrun.HorovodRunner(np=3).run(main)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            assert "ready 3\n" in driver.stdout
+            descendants = psutil.Process(driver.pid).children(recursive=True)
+            assert sum(process.name() == "sleep" for process in descendants) == 3
+        finally:
+            driver.kill()
+    assert eventually(lambda: not any(is_alive(process.pid) for process in descendants), 15)

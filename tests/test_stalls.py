@@ -1,0 +1,146 @@
+"""A hopeless wait fails soon and says why. A wait that may still end only warns."""
+
+import inspect
+import threading
+import time
+
+import pytest
+
+import hvrun.numpy as hvd
+from hvrun import HorovodRunner, RankError
+
+
+def next_line():
+    return f"test_stalls.py:{inspect.currentframe().f_back.f_lineno + 1}"
+
+
+def failure_of(call):
+    start = time.monotonic()
+    with pytest.raises(hvd.HorovodInternalError) as caught:
+        call()
+    assert time.monotonic() - start < 10
+    return str(caught.value)
+
+
+def test_ranks_that_wait_for_different_things_are_named(everywhere):
+    def main():
+        if hvd.rank() == 0:
+            line = next_line()
+            return line, failure_of(lambda: hvd.allreduce(1.0, name="val_loss"))
+        line = next_line()
+        return line, failure_of(lambda: hvd.synchronize(hvd.broadcast_async(1.0, 0)))
+
+    (first_line, message), (second_line, _), *_ = results = everywhere(main)
+    assert {text for _, text in results} == {message}
+    others = "rank 1" if everywhere.size == 2 else f"ranks 1-{everywhere.size - 1}"
+    rows = [" ".join(row.split()) for row in message.splitlines()]
+    assert f"rank 0 allreduce 'val_loss' {first_line}" in rows
+    assert f"{others} broadcast #1 {second_line}" in rows
+    assert "hvd.join()" in message
+
+
+def test_a_deadlock_across_process_sets_is_found_while_another_rank_works(on_ranks):
+    def main():
+        hvd.init(process_sets=[pair := hvd.ProcessSet([0, 1])])
+        if hvd.rank() == 2:
+            return time.sleep(6)
+        return failure_of(lambda: hvd.barrier(pair if hvd.rank() else hvd.global_process_set))
+
+    message = on_ranks(3, main, init=False)[0]
+    assert "none can go on" in message
+    assert "rank 1   barrier #1 in the process set [0, 1]" in message
+    assert "rank 2   running   test_stalls.py" in message
+
+
+def test_shutdown_fails_pending_and_later_operations_of_the_others(everywhere):
+    def main():
+        hvd.allreduce(1, name="last")
+        if hvd.rank() == 1:
+            hvd.shutdown()
+        else:
+            handle = hvd.allgather_async([1])
+            message = failure_of(lambda: hvd.allreduce(1, name="more"))
+            assert "called shutdown() after allreduce 'last'" in message
+            assert failure_of(lambda: hvd.synchronize(handle)) == failure_of(hvd.barrier) == message
+            hvd.shutdown()
+        hvd.init()
+        assert hvd.allreduce(1, op=hvd.Sum) == hvd.size()
+
+    everywhere(main)
+
+
+def test_shutdown_fails_this_ranks_own_pending_operations(on_ranks):
+    def main():
+        if hvd.rank() == 0:
+            threading.Timer(0.3, hvd.shutdown).start()
+            assert "shut down on this rank" in failure_of(hvd.barrier)
+        else:
+            time.sleep(1)
+
+    on_ranks(2, main)
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_rank_that_has_finished_is_named(transport, steps):
+    def main():
+        import os
+
+        for _ in range(steps + int(os.environ["RANK"])):
+            hvd.allreduce(1.0)
+
+    with pytest.raises(RankError) as caught:
+        HorovodRunner(np=-2, transport=transport).run(main)
+    last = f"allreduce #{steps}" if steps else "no operation"
+    assert f"rank 0   finished after {last}" in str(caught.value)
+    assert f"rank 1   allreduce #{steps + 1}   test_stalls.py:" in str(caught.value)
+    assert isinstance(caught.value.__cause__, hvd.HorovodInternalError)
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_a_slow_rank_gets_a_warning_that_shows_where_it_is(transport, capfd):
+    def load_slowly():
+        time.sleep(6)
+
+    def main():
+        hvd.init()
+        if hvd.rank() == 1:
+            load_slowly()
+        return hvd.allreduce(1, name="loss", op=hvd.Sum)
+
+    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "2"}
+    assert HorovodRunner(np=-2, transport=transport, env=env).run(main) == 2
+    warning = capfd.readouterr().err
+    assert "Missing ranks:\n1: [allreduce.loss]\nRank 1 is at:" in warning
+    assert "in load_slowly\n      time.sleep(6)" in warning
+
+
+def test_a_thread_that_may_still_submit_is_no_deadlock(on_ranks):
+    def main():
+        def late():
+            time.sleep(6.5)
+            hvd.allreduce(1, name="b")
+
+        if hvd.rank() == 0:
+            (thread := threading.Thread(target=late)).start()
+            hvd.allreduce(1, name="a")
+            thread.join()
+        else:
+            hvd.allreduce(1, name="b")
+            hvd.allreduce(1, name="a")
+        return "done"
+
+    assert on_ranks(2, main) == ["done", "done"]
+
+
+def test_stall_settings(capfd):
+    def main():
+        hvd.init()
+        time.sleep(3.5 * hvd.rank())
+        hvd.barrier()
+
+    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "1", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "1"}
+    HorovodRunner(np=-2, env={**env, "HOROVOD_STALL_CHECK_DISABLE": "1"}).run(main)
+    assert capfd.readouterr().err == ""
+    with pytest.raises(RankError, match=r"Missing ranks:\n1!: \[barrier"):
+        HorovodRunner(np=-2, env=env).run(main)

@@ -1,0 +1,130 @@
+"""Replicas start equal, by the program's broadcast or by hvrun's."""
+
+import warnings
+
+import horovod.torch as hvd
+import pytest
+import torch
+from support.torch_models import assert_identical_on_all_ranks, compare, loss_of, network, weights
+from torch import nn, optim
+from torch.testing import assert_close
+
+from hvrun import HorovodRunner
+
+
+def train(model, optimizer, ranks, indices):
+    for index in indices:
+        optimizer.zero_grad()
+        loss_of(model, ranks, index).backward()
+        optimizer.step()
+    return model
+
+
+def test_broadcast_parameters(everywhere):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3))
+        for _ in range(seed):
+            model(torch.rand(2, 2, 3, 3))
+        return model.to(memory_format=torch.channels_last)
+
+    def main():
+        for form in (dict, lambda state: list(state.items()), lambda state: list(state.values())):
+            model = build(hvd.rank())
+            assert hvd.broadcast_parameters(form(model.state_dict()), root_rank=1) is None
+            assert_close(model.state_dict(), build(1).state_dict(), atol=0, rtol=0)
+        for wrong in (model.parameters(), model, [1.0]):
+            with pytest.raises(ValueError, match="params must"):
+                hvd.broadcast_parameters(wrong, 0)
+
+    everywhere(main)
+
+
+@pytest.mark.parametrize("cls", [optim.AdamW, optim.NAdam, optim.Adagrad])
+def test_only_the_root_has_optimizer_state(on_ranks, cls):
+    def trained():
+        model = network()
+        optimizer = cls(model.parameters(), lr=0.1, weight_decay=0.1)
+        train(model, optimizer, [0], range(3))
+        optimizer.param_groups[0]["lr"] = 0.007
+        return optimizer.state_dict()
+
+    def main():
+        model = network()
+        optimizer = hvd.DistributedOptimizer(cls(model.parameters(), lr=1, weight_decay=0.5))
+        if hvd.rank() == 0:
+            optimizer.load_state_dict(trained())
+            for index, parameter in enumerate(model.parameters()):  # NAdam's is partly float32
+                optimizer.state[parameter] = trained()["state"][index]
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+        assert optimizer.state_dict()["param_groups"] == trained()["param_groups"]
+        assert_close(optimizer.state_dict()["state"], trained()["state"], atol=0, rtol=0)
+        assert torch.equal(weights(model), weights(network()))
+        with pytest.raises(ValueError, match="LBFGS"):
+            hvd.broadcast_optimizer_state(optim.LBFGS(model.parameters()), 0)
+
+    on_ranks(3, main)
+
+
+def test_options_are_broadcast_even_with_no_state(on_ranks):
+    def main():
+        optimizer = optim.SGD(network().parameters(), lr=1 + hvd.rank(), nesterov=False)
+        hvd.broadcast_optimizer_state(optimizer, root_rank=1)
+        return optimizer.param_groups[0]["lr"], len(optimizer.state)
+
+    assert on_ranks(2, main) == [(2, 0)] * 2
+
+
+def test_a_saved_run_resumes_as_if_uninterrupted(on_ranks, tmp_path):
+    def run(wrap, ranks):
+        model = network()
+        optimizer = wrap(optim.Adam(model.parameters(), 0.1))
+        train(model, optimizer, ranks, [0, 1])
+        if wrap is hvd.DistributedOptimizer:
+            if hvd.rank() == 0:
+                torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "saved")
+            model = network(seed=5 + hvd.rank())
+            optimizer = wrap(optim.Adam(model.parameters()))
+            if hvd.rank() == 0:
+                for part, state in zip(
+                    (model, optimizer), torch.load(tmp_path / "saved"), strict=True
+                ):
+                    part.load_state_dict(state)
+            hvd.broadcast_parameters(model.state_dict(), 0)
+            hvd.broadcast_optimizer_state(optimizer, 0)
+        return train(model, optimizer, ranks, [2, 3])
+
+    on_ranks(2, lambda: compare(run))
+
+
+def train_two_models(seed=None, broadcast=False):
+    """Return whether the ranks' weights end up equal, and how many warnings there were."""
+    if broadcast:
+        hvd.broadcast_parameters({"unrelated": torch.ones(1)}, 0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        models = [network(hvd.rank() if seed is None else seed) for _ in range(2)]
+        for model in models:
+            optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
+            train(model, optimizer, [hvd.rank()], range(2))
+    everyones = hvd.allgather(weights(nn.ModuleList(models))[None])
+    count = sum("weights differ" in str(warning.message) for warning in caught)
+    return bool((everyones == everyones[0]).all()), count
+
+
+def test_replicas_that_differ_are_made_equal_unless_the_program_broadcasts(on_ranks):
+    assert on_ranks(3, train_two_models) == [(True, 1)] * 3
+    assert on_ranks(3, train_two_models, seed=0) == [(True, 0)] * 3
+    assert on_ranks(3, train_two_models, broadcast=True) == [(False, 1)] * 3
+    assert on_ranks(3, train_two_models, env={"HVRUN_SYNC_REPLICAS": "0"}) == [(False, 0)] * 3
+
+
+def test_main_needs_no_init_and_its_model_comes_back(capfd):
+    def main():
+        model = network(seed=hvd.rank())
+        train(model, hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0)), [0], [0])
+        assert_identical_on_all_ranks(weights(model))
+        return model
+
+    assert torch.equal(weights(HorovodRunner(np=-2).run(main)), weights(network(seed=0)))
+    assert capfd.readouterr().err.count("hvrun: The ranks' weights differ") == 1
