@@ -98,6 +98,9 @@ def test_data_loaders(depth):
         def __init__(self, divisors):
             self.divisors = divisors
 
+        def __len__(self):
+            return len(self.divisors)
+
         def _iterate(self):
             return (12 // divisor for divisor in self.divisors)
 

@@ -49,7 +49,8 @@ class AsyncDataLoaderMixin:
         batches = self._iterate()
         if self.async_loader_queue_size > 0:
             batches = self._prefetch = _Prefetch(batches, self.async_loader_queue_size)
-        return (self._process_batch(batch) for batch in batches)
+        for batch in batches:
+            yield self._process_batch(batch)
 
 
 class _Prefetch:
