@@ -1,5 +1,7 @@
 """A distributed optimizer in `fit` gives one process's result."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -316,7 +318,8 @@ def test_a_schedule_counts_passes(on_ranks, flavour):
     on_ranks(2, main, startup_env=flavour)
 
 
-def test_ranks_whose_layers_are_named_differently_pair_by_position(on_ranks):
+@pytest.mark.parametrize(("names", "warned"), [(["dense", "dense_7"], False), (["a", "b"], True)])
+def test_ranks_whose_layers_are_named_differently_pair_by_position(on_ranks, names, warned):
     def main():
         keras, hvd = km.modules()
 
@@ -325,10 +328,12 @@ def test_ranks_whose_layers_are_named_differently_pair_by_position(on_ranks):
                 keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, name=name)])
             )
 
-        data, model = km.data(2, 2), named(f"dense_{hvd.rank()}")
+        data, model = km.data(2, 2), named(names[hvd.rank()])
         model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
-        with pytest.warns(UserWarning, match="paired by position"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             km.fit(model, km.own(data, hvd.rank()))
+        assert any("paired by position" in str(each.message) for each in caught) == warned
         expected = km.alone(keras.optimizers.SGD(0.1), data, model=named("dense"))
         km.assert_close(model.get_weights(), expected)
 
@@ -382,3 +387,30 @@ def test_torch_compile(on_ranks, flavour):
         km.assert_close(model.get_weights(), km.alone(keras.optimizers.SGD(0.1), data))
 
     on_ranks(2, main, startup_env=flavour)
+
+
+def test_a_job_of_one_rank_trains_alone_and_returns_its_model(tmp_path):
+    script = """
+from sparkdl import HorovodRunner
+
+def main():
+    import horovod.tensorflow.keras as hvd, numpy as np, tensorflow as tf
+    from tensorflow import keras
+
+    hvd.init()
+    # The process's first operation comes in a second trace, where no variable may be created.
+    maybe = tf.function(lambda wanted: hvd.allreduce(2.0) if wanted else 0.0)
+    assert [maybe(False), maybe(True)] == [0, 2]
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.5)), "mse", jit_compile=True)
+    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    model.fit(np.ones((1, 1)), np.full((1, 1), 3.0), callbacks=callbacks, verbose=0)
+    return model
+
+model = HorovodRunner(np=-1).run(main)
+assert model.get_weights()[0].item() == 3
+assert int(model.optimizer.iterations.numpy()) == 1
+"""
+    (tmp_path / "job.py").write_text(script)
+    done = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -76,6 +76,10 @@ class Backend(abc.ABC):
     def check_can_train(self) -> None:
         return None
 
+    def own_errors(self) -> contextlib.AbstractContextManager[Any]:
+        """Give the engine's errors the types that Horovod has in this framework."""
+        return contextlib.nullcontext()
+
     def outside_graph(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 

@@ -41,7 +41,8 @@ def broadcast(group: Group, name: str, model: Any, variables: list[Any], root: i
     backend = backend_of(library_of(model))
     is_root = group.ranks[group.index] == root
     arrays = [backend.read(variable) for variable in variables]
-    received = Broadcast(group, name, arrays, root, in_place=is_root).run()
+    with backend.own_errors():
+        received = Broadcast(group, name, arrays, root, in_place=is_root).run()
     for variable, array in zip(variables, received, strict=True) if not is_root else ():
         backend.assign(variable, array)
 
@@ -79,13 +80,13 @@ class BroadcastGlobalVariablesCallback(Callback):
             return
         root = world.index_of_root(self.root_rank)
         optimizers, weights = optimizers_of(self.model), model_weights(self.model)
-        built = allgather_object([is_built(each) for each in optimizers], "built optimizers")[root]
+        built = _gather([is_built(each) for each in optimizers], "built optimizers")[root]
         for optimizer, wanted in zip(optimizers, built, strict=False):
             if wanted and weights and optimizer is self.model.optimizer:  # the root has loaded it
                 build(optimizer, list(self.model.trainable_weights))
         state = state_of(self.model, self._local)
         own = [tuple(tuple(variable.shape) for variable in part) for part in state]
-        layouts = allgather_object(own, "variables")
+        layouts = _gather(own, "variables")
         alike = [len(set(views)) == 1 for views in zip(*layouts, strict=False)]
         self._send([v for part, ready in zip(state, alike, strict=False) if ready for v in part])
         self._activity = _activity()
@@ -107,6 +108,11 @@ class BroadcastGlobalVariablesCallback(Callback):
     def _send(self, variables: list[Any]) -> None:
         broadcast(runtime.current().world, "variables", self.model, variables, self.root_rank)
         self._sent.update({id(variable): variable for variable in variables})
+
+
+def _gather(value: Any, name: str) -> list[Any]:
+    with backend_of().own_errors():
+        return allgather_object(value, name)
 
 
 def _activity() -> int:

@@ -9,7 +9,7 @@ from hvrun.keras._library import keras
 Logs = dict[str, Any] | None
 
 
-class Callback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class Callback(keras.callbacks.Callback):
     """Has what tf_keras asks of a callback, for a program that imports it beside Keras 3."""
 
     def __init__(self) -> None:

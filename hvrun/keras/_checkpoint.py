@@ -6,7 +6,7 @@ from hvrun.keras._callback import Logs
 from hvrun.keras._library import keras
 
 
-class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
     """Keep only the best model. Set `filepath` before training."""
 
     def __init__(

@@ -58,8 +58,9 @@ def applying(apply: Callable[..., Any], library: Any) -> Callable[..., Any]:
 
         return stepper.apply(self, [gradient for gradient, _ in pairs], variables, update)
 
-    wrapper: Any = functools.wraps(apply)(in_keras_3 if is_keras_3(library) else in_tf_keras)
-    wrapper.autograph_info__ = None  # as `do_not_convert` does, which would need TensorFlow
+    wrapper: Callable[..., Any] = in_keras_3 if is_keras_3(library) else in_tf_keras
+    functools.update_wrapper(wrapper, apply)
+    vars(wrapper)["autograph_info__"] = None  # as `do_not_convert` does, which needs TensorFlow
     return wrapper
 
 

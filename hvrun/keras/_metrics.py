@@ -9,6 +9,7 @@ import numpy as np
 from hvrun._engine import runtime
 from hvrun._engine.gradients import Gradient, Gradients
 from hvrun._transport.arithmetic import Array, Reduction, Sum
+from hvrun.keras._backend import backend_of
 from hvrun.keras._callback import Callback, Logs
 
 
@@ -33,7 +34,8 @@ class MetricAverageCallback(Callback):
         }
         collective = Gradients(runtime.current().world, "metrics", own)
         collective.note = f" after epoch {epoch + 1}"
-        sums = collective.run()
+        with backend_of().own_errors():
+            sums = collective.run()
         for key, value in values.items():
             mean = (sums[key].values[:-1] / sums[key].values[-1]).reshape(value.shape)
             logs[key] = mean if mean.ndim else float(mean)

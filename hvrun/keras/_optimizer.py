@@ -61,6 +61,8 @@ def distribute(
     # Written straight to __dict__, or Keras would track these and try to save them.
     vars(inner)[ATTRIBUTE] = stepper
     vars(result)["register_local_var"] = reducer.keep_local
+    if is_keras_3(library):  # torch.compile looks methods up through `__class__`, past the subclass
+        vars(inner)["apply"] = type(inner).apply.__get__(inner)
     if name is not None:
         vars(inner)["_name" if hasattr(inner, "_hyper") else "name"] = name
     return result
@@ -100,7 +102,7 @@ def _config(optimizer: Any) -> dict[str, Any]:
 def _plain_twin(optimizer: Any) -> Any:
     twin = object.__new__(optimizer.__class__)
     vars(twin).update(vars(optimizer))
-    for name in (ATTRIBUTE, "register_local_var"):
+    for name in (ATTRIBUTE, "register_local_var", "apply"):
         vars(twin).pop(name, None)
     return twin
 

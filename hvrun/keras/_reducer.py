@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import re
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -36,11 +38,19 @@ _STATIC_NONE = (
 )
 
 
+class Pairing(enum.IntEnum):
+    """How one rank's gradients are matched with another's, from the strictest way on."""
+
+    NAMES = 0
+    STEMS = 1  # Keras numbers its names, so a rank that has built one more model has others
+    POSITIONS = 2
+
+
 class _Call(NamedTuple):
     """What is known of one reduction when it is traced. The lists leave out local variables."""
 
-    names: list[str]
-    identities: list[Hashable]
+    names: tuple[str, ...]
+    identities: list[Hashable]  # None for a plain tensor
     shapes: list[Any]
     vouched: set[int]
     local: set[Hashable]
@@ -66,7 +76,7 @@ class Reducer:
         self.backend = backend
         self.process_set = process_set
         self.sparse_as_dense = sparse_as_dense
-        self.by_position = False
+        self.pairing = Pairing.NAMES
         self._local: dict[Hashable, Any] = {}  # holds them, so that no identity is used again
         self._local_layers: list[Any] = []
         self._compression = compression
@@ -118,11 +128,11 @@ class Reducer:
                 "Sparse gradients need op=Average, op=Sum or sparse_as_dense."
             )
         call = _Call(
-            names=_names(variables),
-            identities=[identity(variable) for variable in variables],
+            names=tuple(map(_name, variables)),
+            identities=[identity(v) if hasattr(v, "assign") else None for v in variables],
             shapes=[variable.shape for variable in variables],
             vouched={i for i, g in enumerate(own) if applying and backend.is_reduced(g)},
-            local=set(self._local),
+            local={key for key, source in self._local.items() if hasattr(source, "assign")},
             applying=applying,
             in_graph=backend.graph() is not None,
             unordered_name=backend.unordered_name(),
@@ -182,21 +192,22 @@ class Reducer:
     def _pair_and_exchange(
         self, group: Group, call: _Call, parts: Parts, todo: list[int], note: str
     ) -> tuple[dict[str, int], Outcome]:
-        """Keras numbers its layers' names, so a rank that has built one more model has others."""
-        positions = {f"number {i + 1}": i for i in todo}
-        keys = positions if self.by_position else {call.names[i]: i for i in todo}
-        try:
-            return keys, self._exchange(group, call, parts, keys, note)
-        except MismatchError as error:  # on every rank, and before any data has moved
+        """Try each way of pairing. A mismatch comes on every rank, before any data has moved."""
+        first: MismatchError | None = None
+        for pairing in list(Pairing)[self.pairing :]:
+            names = _keys(call.names, pairing)
+            keys = {names[i]: i for i in todo}
             try:
-                outcome = self._exchange(group, call, parts, positions, note)
-            except MismatchError:
-                if call.in_graph and any(parts[i] is None for i in todo):
-                    raise MismatchError(f"{error}\n{_STATIC_NONE}") from None
-                raise error from None
-        self.by_position = True
-        warn_once(_BY_POSITION)
-        return positions, outcome
+                outcome = self._exchange(group, call, parts, keys, note)
+            except MismatchError as error:
+                first = first or error
+                continue
+            if first and pairing is Pairing.POSITIONS:
+                warn_once(_BY_POSITION)
+            self.pairing = pairing
+            return keys, outcome
+        static_none = call.in_graph and any(parts[i] is None for i in todo)
+        raise MismatchError(f"{first}\n{_STATIC_NONE}" if static_none else str(first))
 
     def _exchange(
         self, group: Group, call: _Call, parts: Parts, keys: dict[str, int], note: str
@@ -244,16 +255,23 @@ def _digest(arrays: list[Array]) -> int:
     return zlib.crc32(np.array(sums, np.uint64).tobytes())
 
 
-def _names(variables: Sequence[Any]) -> list[str]:
-    """Return distinct names. A plain tensor has only its position."""
+def _name(source: Any) -> str:
+    if not hasattr(source, "assign"):
+        return "tensor"
+    return str(getattr(source, "path", None) or source.name)
+
+
+@functools.lru_cache(maxsize=64)
+def _keys(names: tuple[str, ...], pairing: Pairing) -> list[str]:
+    if pairing is Pairing.POSITIONS:
+        return [f"number {i + 1}" for i in range(len(names))]
     seen: Counter[str] = Counter()
-    names = []
-    for variable in variables:
-        named = hasattr(variable, "assign")
-        name = getattr(variable, "path", None) or variable.name if named else "tensor"
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return names
+    keys = []
+    for name in names:
+        key = re.sub(r"_\d+\b", "", name) if pairing is Pairing.STEMS else name
+        seen[key] += 1
+        keys.append(key if seen[key] == 1 else f"{key} ({seen[key]})")
+    return keys
 
 
 def _copy(array: Array) -> Array:

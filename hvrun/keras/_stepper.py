@@ -101,13 +101,13 @@ class Stepper:
             return computed[0][1], gradients, list
         # Horovod's optimizers leave these alone, and outside `fit` programs may rely on that.
         if not (is_keras_3(self._library) or fits):
-            self._expect_reduced(gradients, variables)
+            expect = functools.partial(self._expect_reduced, gradients, variables)
             if not (self._computes and self._passes > 1):
-                return *self._accumulate(gradients, variables), list
+                return *self._accumulate(gradients, variables), expect
             [complete], _ = self.backend.on_host(
                 lambda _: ([self._accumulator.count == 0], []), 1, [], []
             )
-            return complete, gradients, list
+            return complete, gradients, expect
         reduce = functools.partial(self._reduce, variables=variables, applying=True)
         return *self._accumulate(gradients, variables), reduce
 
@@ -137,7 +137,9 @@ class Stepper:
         finally:
             self._updating = False
 
-    def _expect_reduced(self, gradients: list[Any], variables: Sequence[Any]) -> None:
+    def _expect_reduced(
+        self, gradients: list[Any], variables: Sequence[Any], sums: list[Any]
+    ) -> list[Any]:
         keys = {
             identity(variable)
             for gradient, variable in zip(gradients, variables, strict=True)
@@ -155,6 +157,7 @@ class Stepper:
 
         if keys and self.reducer.has_peers:
             self.backend.on_host(check, 0, [], [])
+        return sums
 
     @contextlib.contextmanager
     def _counting_steps(self, optimizer: Any, counter: Any) -> Iterator[None]:
@@ -177,7 +180,7 @@ class Stepper:
 
 @functools.cache
 def _fixed_schedule(base: type) -> Any:
-    class Fixed(base):  # type: ignore[misc]
+    class Fixed(base):
         def __init__(self, rate: Any) -> None:
             self._rate = rate
 

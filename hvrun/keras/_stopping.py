@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from hvrun.keras._backend import backend_of
 from hvrun.keras._broadcasting import broadcast, state_of
 from hvrun.keras._callback import Callback, Logs
 from hvrun.keras._exchange import Tally, Vote, vote
@@ -70,12 +71,13 @@ class _Agreement:
         if fit.group is None:
             return None
         note = f" at step {fit.step}, the last of {ending}"
-        tally = vote(fit.group, choice, note)
-        if tally and Vote.STOP in tally.votes:
-            fit.stopped_by_peer |= not fit.model.stop_training
-            self._stopping = fit.model.stop_training = True
-            while tally and tally.votes.count(Vote.STOP) < tally.active:
-                tally = vote(fit.group, Vote.STOP, note)
+        with backend_of().own_errors():
+            tally = vote(fit.group, choice, note)
+            if tally and Vote.STOP in tally.votes:
+                fit.stopped_by_peer |= not fit.model.stop_training
+                self._stopping = fit.model.stop_training = True
+                while tally and tally.votes.count(Vote.STOP) < tally.active:
+                    tally = vote(fit.group, Vote.STOP, note)
         return tally
 
 

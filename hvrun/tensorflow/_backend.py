@@ -58,7 +58,7 @@ class _TensorFlowBackend(Backend):
             self.choose(condition, rewrite, lambda: None)
 
     def read(self, variable: Any) -> Array:
-        return np.asarray(tf.convert_to_tensor(variable), order="C")
+        return _host.to_array(tf.convert_to_tensor(variable))
 
     def assign(self, variable: Any, array: Array) -> None:
         variable.assign(array)
@@ -81,6 +81,9 @@ class _TensorFlowBackend(Backend):
     def check_can_train(self) -> None:
         if _host.is_v1_graph():
             raise NotImplementedError(_state.NO_V1_TRAINING)
+
+    def own_errors(self) -> contextlib.AbstractContextManager[Any]:
+        return translated()
 
     def outside_graph(self) -> contextlib.AbstractContextManager[Any]:
         return cast(contextlib.AbstractContextManager[Any], tf.init_scope())

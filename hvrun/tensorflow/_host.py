@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from hvrun._transport.arithmetic import BFLOAT16, Array
 from hvrun.keras._progress import fits
@@ -40,6 +41,11 @@ class _Notes:
 
 def is_v1_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def to_array(tensor: Any) -> Array:
+    """Return a view that must not be written to. TensorFlow can't give one of every scalar."""
+    return np.asarray(tensor if tensor.shape.rank else tensor.numpy(), order="C")
 
 
 def operation_name(name: str | None, kind: str, ignore_name_scope: bool = False) -> str | None:
@@ -74,7 +80,7 @@ def in_turn(
 def aside(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
     if tf.executing_eagerly():
         with _errors.translated():
-            results = function([np.asarray(tensor, order="C") for tensor in inputs])
+            results = function([to_array(tensor) for tensor in inputs])
         return [tf.convert_to_tensor(a) for a in _cast(results, dtypes)]
     _refuse_xla()
     graph, notes = tf.compat.v1.get_default_graph(), _notes()
@@ -118,8 +124,9 @@ def _notes() -> _Notes:
 
 @functools.cache
 def _turn() -> Any:
+    # Not through tf.Variable, which a tf.function allows only while it is first traced.
     with tf.init_scope(), tf.device("CPU:0"):
-        return tf.Variable(0, trainable=False, name="hvrun_turn")
+        return ResourceVariable(0, trainable=False, name="hvrun_turn")
 
 
 def _refuse_xla() -> None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvrun._engine import options
 from hvrun._engine.process_sets import ProcessSet, global_process_set
 from hvrun._transport.arithmetic import Average
-from hvrun.keras._reducer import Reducer
+from hvrun.keras._reducer import Pairing, Reducer
 from hvrun.tensorflow._backend import backend
 from hvrun.tensorflow._compression import Compression
 from hvrun.tensorflow._operations import untraced
@@ -37,7 +37,7 @@ def DistributedGradientTape(
         raise ValueError(f"gradtape must be a tf.GradientTape, not {gradtape!r}.")
     options.check_groups(num_groups, groups, backend.is_variable)
     plain = gradtape._plain if isinstance(gradtape, _Distributed) else gradtape
-    tape: Any = object.__new__(_subclass(type(plain)))
+    tape: Any = object.__new__(_subclass(plain.__class__))
     tape.__dict__, tape._plain = vars(plain), plain
     tape._reducer = Reducer(
         backend,
@@ -106,7 +106,7 @@ class _Distributed:
         """Gradients pair up by their variables' names, or with `use_generic_names` by position."""
         flat = tf.nest.flatten(sources)
         own = self._plain.gradient(target, flat, output_gradients, **options)
-        self._reducer.by_position = use_generic_names
+        self._reducer.pairing = Pairing.POSITIONS if use_generic_names else Pairing.NAMES
         reduced, _ = self._reducer.reduce(own, flat)
         packed = tf.nest.pack_sequence_as(sources, reduced)
         return list(packed) if type(packed) is tuple else packed
