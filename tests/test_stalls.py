@@ -1,6 +1,7 @@
 """A hopeless wait fails soon and says why. A wait that may still end only warns."""
 
 import inspect
+import signal
 import threading
 import time
 
@@ -69,10 +70,15 @@ def test_shutdown_fails_pending_and_later_operations_of_the_others(everywhere):
     everywhere(main)
 
 
-def test_shutdown_fails_this_ranks_own_pending_operations(on_ranks):
+@pytest.mark.parametrize("caller", ["thread", "signal handler"])
+def test_shutdown_fails_this_ranks_own_pending_operations(on_ranks, caller):
     def main():
         if hvd.rank() == 0:
-            threading.Timer(0.3, hvd.shutdown).start()
+            if caller == "thread":
+                threading.Timer(0.3, hvd.shutdown).start()
+            else:
+                signal.signal(signal.SIGALRM, lambda *_: hvd.shutdown())
+                signal.setitimer(signal.ITIMER_REAL, 0.3)
             assert "shut down on this rank" in failure_of(hvd.barrier)
         else:
             time.sleep(1)

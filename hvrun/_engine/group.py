@@ -64,7 +64,7 @@ class Group:
         self._unsent: list[Collective] = []
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._driving = False
+        self._driving: int | None = None  # the thread that is in a round
         self._background: threading.Thread | None = None
         self._failure: Callable[[], BaseException] | None = None
         self._pause = 0.0
@@ -119,7 +119,7 @@ class Group:
                         self._changed.wait()
                     if collective.done:
                         return
-                    self._driving = True
+                    self._driving = thread
                 self._drive_round()
                 if unless_wanted and self._matcher.wants(self.index):
                     return
@@ -132,6 +132,8 @@ class Group:
             self._failure = lambda: HorovodInternalError(
                 "Horovod has been shut down on this rank, or the process set has been removed."
             )
+            if self._driving == threading.get_ident():
+                return  # in a signal handler: the round that it interrupted fails at its next check
             self._changed.wait_for(lambda: not self._driving)
             self._fail_pending()
         if self._background:
@@ -153,7 +155,7 @@ class Group:
                     self._changed.wait()
                 if self._failure:
                     return
-                self._driving = True
+                self._driving = threading.get_ident()
             self._drive_round()
 
     def _drive_round(self) -> None:
@@ -173,7 +175,7 @@ class Group:
                 raise
         finally:
             with self._lock:
-                self._driving = False
+                self._driving = None
                 if self.pending or self._failure or len(self.waiters) > 1:
                     self._changed.notify_all()
 
