@@ -35,6 +35,8 @@ class Gradient(NamedTuple):
     values: Array
     reduction: Reduction
     indices: Array | None = None
+    source: Array | None = None
+    """Read in place of the dense `values`, for a gradient that must not be written to."""
 
     def form(self) -> _Form:
         name, shape = arithmetic.dtype_name(self.values.dtype), self.values.shape
@@ -98,7 +100,11 @@ class Gradients(Collective):
         if self.contributors < self.group.size or len(set(particulars.values())) > 1:
             self._reconcile(transport)
         gradients = self._gradients
-        dense = [(g.values, g.values, g.reduction) for g in gradients.values() if g.indices is None]
+        dense = [
+            (g.values if g.source is None else g.source, g.values, g.reduction)
+            for g in gradients.values()
+            if g.indices is None
+        ]
         reduce_together(transport, self.group, dense)
         if len(dense) < len(gradients):
             self._gather_sparse(transport)
