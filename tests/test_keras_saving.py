@@ -92,6 +92,30 @@ def test_legacy_optimizers_resume_from_h5(on_ranks, flavour, tmp_path):
     on_ranks(2, main, startup_env=flavour)
 
 
+@on_tensorflow
+def test_tensorflow_checkpoints_hold_the_optimizer(on_ranks, flavour, tmp_path):
+    def main():
+        import tensorflow as tf
+
+        keras, hvd = km.modules()
+        data, path = km.data(2, 2), str(tmp_path / str(hvd.rank()))
+        first, second = km.dense(), km.dense(seed=1)
+        for model in (first, second):
+            model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.05)), "mse")
+        km.fit(first, km.own(data, hvd.rank()))
+        tf.train.Checkpoint(model=first, optimizer=first.optimizer).write(path)
+        second.optimizer.build(second.trainable_weights)
+        tf.train.Checkpoint(model=second, optimizer=second.optimizer).read(path).expect_partial()
+        km.fit(second, km.own(data, hvd.rank()))
+        km.assert_close(second.get_weights(), km.alone(keras.optimizers.Adam(0.05), data, epochs=2))
+        if km.is_legacy():
+            second.save(f"{path}.model")  # in the SavedModel format
+            loaded = keras.models.load_model(f"{path}.model")
+            km.assert_close(loaded.get_weights(), second.get_weights(), 0)
+
+    on_ranks(2, main, startup_env=flavour)
+
+
 def test_saved_and_exported_models_load_without_hvrun(on_ranks, tmp_path):
     def main(name):
         keras, hvd = km.modules()

@@ -358,6 +358,19 @@ def test_auto_never_chooses_xla_even_beside_a_gpu(on_ranks):
     on_ranks(2, main)
 
 
+@flavours("tf_keras")
+def test_tf_keras_may_compile_the_update_as_it_does_on_a_gpu(on_ranks, flavour):
+    def main():
+        keras, hvd = km.modules()
+        data, model = km.data(2, 2), km.dense()
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.05)), "mse")
+        model.optimizer.jit_compile = True
+        km.fit(model, km.own(data, hvd.rank()))
+        km.assert_close(model.get_weights(), km.alone(keras.optimizers.Adam(0.05), data))
+
+    on_ranks(2, main, startup_env=flavour)
+
+
 @on_tensorflow
 def test_xla_on_demand_says_what_to_do(on_ranks, flavour):
     def main():

@@ -238,6 +238,30 @@ def test_errors_have_their_types_and_leave_the_job_usable(on_ranks, mode):
     on_ranks(2, main)
 
 
+@modes
+def test_process_sets(on_ranks, mode):
+    def main():
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        pair = hvd.ProcessSet([1, 2])
+        hvd.init(process_sets=[pair])
+
+        def build():
+            facts = [hvd.size_op(pair.process_set_id), hvd.process_set_included_op(1)]
+            if not pair.included():
+                return facts
+            x = tf.constant(float(hvd.rank()))
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                roots = hvd.broadcast(x, 2, process_set=pair)
+            return [*facts, hvd.allreduce(x, process_set=pair), roots, tape.gradient(roots, x)]
+
+        return evaluate(mode, build)
+
+    assert on_ranks(3, main, init=False) == [[2, 0], [2, 1, 1.5, 2, 0], [2, 1, 1.5, 2, 1]]
+
+
 def test_a_graph_outlives_shutdown_and_init(on_ranks):
     def main():
         import horovod.tensorflow as hvd

@@ -118,6 +118,33 @@ def test_a_partial_tape_with_a_distributed_optimizer(on_ranks, flavour, compiled
     on_ranks(2, main, startup_env=flavour)
 
 
+@on_tensorflow
+def test_a_step_that_broadcasts_after_its_first_update(on_ranks, flavour):
+    def main():
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        model, optimizer = km.dense(seed=hvd.rank()), tf.keras.optimizers.Adam(0.1)
+
+        @tf.function
+        def step(x, y, first):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(x) - y) ** 2)
+            gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
+            optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+            if first:
+                hvd.broadcast_variables(model.variables, root_rank=0)
+                hvd.broadcast_variables(optimizer.variables, root_rank=0)
+
+        step(*km.own(km.data(1, 2), hvd.rank()), True)
+        moved = np.abs(model.get_weights()[0] - km.dense().get_weights()[0])
+        km.assert_close([moved], [0.1], 1e-3)  # as by every first step of Adam
+        step(*km.own(km.data(1, 2, seed=1), hvd.rank()), False)
+        km.assert_same_everywhere(model.get_weights())
+
+    on_ranks(2, main, startup_env=flavour)
+
+
 def test_a_tapes_earlier_gradients_dont_excuse_later_ones(on_ranks):
     def main():
         import horovod.tensorflow as hvd

@@ -54,7 +54,7 @@ def exchange(
     note: str = "",
     unordered_name: str | None = None,
 ) -> Outcome:
-    """Reduce the arrays that `make` returns, in place. It is called again for each attempt."""
+    """Reduce the gradients that `make` returns. It is called again for each attempt."""
     _finish_earlier_vote(group, unless_wanted=False)
     while True:
         collective = Gradients(

@@ -227,7 +227,7 @@ class Reducer:
 
     def _own(self, part: Part) -> Gradient:
         if part.indices is None:
-            return Gradient(_copy(part.values), self._reduction)
+            return Gradient(_empty_like(part.values), self._reduction, source=part.values)
         return Gradient(part.values, self._reduction, part.indices.astype(np.int64, copy=False))
 
 
@@ -274,12 +274,10 @@ def _keys(names: tuple[str, ...], pairing: Pairing) -> list[str]:
     return keys
 
 
-def _copy(array: Array) -> Array:
+def _empty_like(array: Array) -> Array:
     """TensorFlow takes over an aligned result, and copies any other once more."""
     if array.nbytes < _WORTH_ALIGNING:
-        return array.copy()
+        return np.empty_like(array)
     room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
-    aligned = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    aligned[...] = array
-    return aligned
+    return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
