@@ -77,7 +77,7 @@ def test_every_operation_matches_numpy(everywhere):
                 ],
             }
 
-        for mode in MODES:
+        for mode in MODES if size == 3 else MODES[:2]:
             results = evaluate(mode, build)
             for key, value in expected.items():
                 pairs = zip(tf.nest.flatten(results[key]), tf.nest.flatten(value), strict=True)

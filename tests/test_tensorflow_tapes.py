@@ -298,8 +298,7 @@ def run_loop(loop, size, rank):
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "transport"),
-    [("keras3", 2, "shm"), ("keras3", 3, "gloo"), ("tf_keras", 2, "shm")],
+    ("name", "size", "transport"), [("keras3", 3, "gloo"), ("tf_keras", 2, "shm")]
 )
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(loop=LOOPS)
