@@ -294,6 +294,15 @@ def test_tensors_over_2_gib(on_ranks, need, transport):
     on_ranks(2, main, transport)
 
 
+def test_an_object_over_2_gib(on_ranks, need):
+    need(psutil.virtual_memory().available > 10 << 30, "This test needs 10 GiB of free memory.")
+
+    def main():
+        return len(hvd.broadcast_object(None if hvd.rank() else bytes(2**31)))
+
+    assert on_ranks(2, main) == [2**31] * 2
+
+
 def test_mismatches_show_every_ranks_view_and_the_job_goes_on(everywhere):
     def main():
         odd = hvd.rank() == 1
@@ -326,6 +335,7 @@ def test_bad_arguments_fail_at_submission(on_ranks):
             (ValueError, "not supported", lambda: hvd.allreduce(np.array(["a"]))),
             (ValueError, "not supported", lambda: hvd.broadcast(ones.astype(">f4"), 0)),
             (ValueError, "only one of them", lambda: hvd.allreduce(1, average=True, op=hvd.Sum)),
+            (ValueError, "by keyword", lambda: hvd.allreduce(1, hvd.Sum)),
             (ValueError, "op must be", lambda: hvd.allreduce(1, op="sum")),
             (ValueError, "Average is not defined for bool", lambda: hvd.allreduce(True)),
             (ValueError, "Max is not defined for complex", lambda: hvd.allreduce(1j, op=hvd.Max)),

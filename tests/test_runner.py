@@ -111,7 +111,7 @@ def test_a_script_uses_its_modules_and_gets_its_own_classes_back(tmp_path):
     (tmp_path / "random.py").write_text("raise SystemExit('the working folder is not on the path')")
     (tmp_path / "app" / "train.py").write_text(
         textwrap.dedent("""
-            import pickle
+            import multiprocessing, pickle
             from sparkdl import HorovodRunner
             FACTOR = 1
 
@@ -119,10 +119,14 @@ def test_a_script_uses_its_modules_and_gets_its_own_classes_back(tmp_path):
                 def predict(self):
                     return self.weight * FACTOR
 
+            def unchanged(value):
+                return value
+
             def main():
                 import late
                 model = Model()
-                model.weight = late.VALUE
+                with multiprocessing.get_context("fork").Pool(1) as pool:
+                    model.weight = pool.apply(unchanged, [late.VALUE])
                 with open("model.pickle", "wb") as file:
                     pickle.dump(model, file)
                 return model

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import hvrun
 import hvrun.numpy as hvd
 from hvrun import HorovodRunner, RankError
 
@@ -119,6 +120,22 @@ def test_a_slow_rank_gets_a_warning_that_shows_where_it_is(transport, capfd):
     warning = capfd.readouterr().err
     assert "Missing ranks:\n1: [allreduce.loss]\nRank 1 is at:" in warning
     assert "in load_slowly\n      time.sleep(6)" in warning
+
+
+def test_a_join_stalls_only_when_the_others_do(capfd):
+    def main():
+        for _ in range(12 * hvd.rank()):
+            time.sleep(0.25)
+            hvd.allreduce(1)
+        if hvd.rank():
+            hvrun.log_to_driver("trained")
+            time.sleep(30)
+        hvd.join()
+
+    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "2", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "2"}
+    with pytest.raises(RankError, match=r"1!: \[join\]"):
+        HorovodRunner(np=-2, env=env).run(main)
+    assert "trained" in capfd.readouterr().out
 
 
 def test_a_thread_that_may_still_submit_is_no_deadlock(on_ranks):

@@ -56,7 +56,7 @@ def train(seed, wrap, ranks):
     scaler = torch.amp.GradScaler(
         "cpu", init_scale=64, growth_interval=3, enabled=style == "scaler"
     )
-    passes = 0
+    passes, has_clipped = 0, False
 
     def backward(index):
         nonlocal passes
@@ -72,14 +72,16 @@ def train(seed, wrap, ranks):
             passes += 1
 
     def step(index):
-        nonlocal passes
+        nonlocal passes, has_clipped
         if style == "closure":
             optimizers[0].step(lambda: backward(index))
         else:
             backward(index)
         stepping = optimizers[style == "closure" :]
-        # Gradients are local before the declared pass, so clipping them has to ask first.
-        by_hand = distributed and (style == "by hand" or (clip and passes < declared))
+        # Only if its very first step is short does a loop that clips have to synchronize.
+        unexpected = clip and passes < declared and not has_clipped
+        by_hand = distributed and (style == "by hand" or unexpected)
+        has_clipped |= not by_hand
         for optimizer in stepping:
             if by_hand:
                 optimizer.synchronize()

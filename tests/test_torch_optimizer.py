@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import gc
 import io
 import warnings
+import weakref
 
 import horovod.torch as hvd
 import pytest
@@ -53,6 +55,8 @@ def test_the_wrapper_keeps_the_class_the_state_the_hooks_and_the_schedulers(on_r
         assert isinstance(optimizer, optim.Adam)
         assert type(optimizer).__name__ == "Adam"
         optimizer.load_state_dict(optimizer.state_dict())
+        plain.load_state_dict(plain.state_dict())
+        warnings.simplefilter("error", UserWarning)
         for index in range(3):
             steps(model, optimizer, ranks, [index])
             early.step()
@@ -125,6 +129,126 @@ def test_a_rank_may_skip_backward_or_set_gradients_by_itself(on_ranks):
         return first.item(), second.item()
 
     assert on_ranks(2, main) == [(-2, -1.5)] * 2
+
+
+def scalars(count, **options):
+    parameters = [nn.Parameter(torch.zeros(())) for _ in range(count)]
+    return parameters, [
+        hvd.DistributedOptimizer(optim.SGD([p], 1.0), **options) for p in parameters
+    ]
+
+
+def test_a_rank_that_skips_backward_gets_the_clipped_gradient(on_ranks):
+    def main():
+        [weight], [optimizer] = scalars(1)
+        for step in range(3):
+            optimizer.zero_grad()
+            if step != hvd.rank():
+                (weight * 100).backward()
+            nn.utils.clip_grad_norm_([weight], 1)
+            optimizer.step()
+        return weight.item()
+
+    assert on_ranks(3, main) == [pytest.approx(-3)] * 3
+
+
+def test_gradients_written_by_hand_are_reduced(on_ranks):
+    def main():
+        own = torch.tensor(1.0 + hvd.rank())
+        (first, second), optimizers = scalars(2)
+        (first + second).backward()
+        first.grad = own * 10
+        for optimizer in optimizers:
+            optimizer.step()
+        for parameter, optimizer in zip((first, second), optimizers, strict=True):
+            parameter.grad.data.copy_(own)
+            optimizer.step()
+        return first.item(), second.item()
+
+    assert on_ranks(2, main) == [(-16.5, -2.5)] * 2
+
+
+def test_a_sum_is_never_counted_twice(on_ranks):
+    def main():
+        [weight], [first] = scalars(1, op=hvd.Sum)
+        second = hvd.DistributedOptimizer(optim.SGD([weight], 1.0), op=hvd.Sum)
+        (weight * 1).backward()
+        weight.grad = weight.grad.clamp(-9, 9)
+        (weight * 1).backward()
+        first.step()
+        second.step()
+        if hvd.rank() == 0:  # its own business
+            torch.autograd.grad(weight * 2, weight)
+        hvd.barrier()
+        return weight.item()
+
+    assert on_ranks(2, main) == [-8, -8]
+
+
+def test_an_overflow_that_unscale_has_missed_is_an_error(on_ranks):
+    def main():
+        [weight], [optimizer] = scalars(1, backward_passes_per_step=2)
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(weight * (torch.inf if hvd.rank() else 1)).backward()
+        scaler.unscale_(optimizer)
+        missed = pytest.raises(RuntimeError, match=r"synchronize\(\) before unscale_")
+        with contextlib.nullcontext() if hvd.rank() else missed:
+            scaler.step(optimizer)
+        return weight.item()
+
+    assert on_ranks(2, main) == [0, 0]
+
+
+def test_reentrant_checkpoints_make_one_pass(on_ranks):
+    def main():
+        from torch.utils.checkpoint import checkpoint
+
+        [weight], [optimizer] = scalars(1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            value = torch.zeros((), requires_grad=True)
+            for _ in range(2 + hvd.rank()):  # as with layers that are dropped at random
+                value = checkpoint(lambda x: x + weight, value, use_reentrant=True)
+            value.backward()
+            assert weight.grad == 2.5
+            optimizer.step()
+        return weight.item()
+
+    assert on_ranks(2, main) == [-5, -5]
+
+
+def test_join_with_accumulation(on_ranks):
+    def main():
+        [weight], [optimizer] = scalars(1, backward_passes_per_step=2)
+        for _ in range(2):
+            for index in range(5 - hvd.rank()):
+                (weight * 1).backward()
+                if index % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            hvd.join()
+        return weight.item()
+
+    assert on_ranks(2, main) == [-8.5, -8.5]
+
+
+@pytest.mark.parametrize("way", ["skip_synchronize", "the original"])
+def test_a_rank_cannot_train_on_alone(on_ranks, way):
+    def main():
+        weight = nn.Parameter(torch.zeros(()))
+        optimizer = hvd.DistributedOptimizer(original := optim.SGD([weight], 1.0))
+
+        def train():
+            for _ in range(2):
+                (weight * 1).backward()
+                with optimizer.skip_synchronize():
+                    (original if way == "the original" else optimizer).step()
+
+        if hvd.rank() == 0:
+            with pytest.raises(hvd.HorovodInternalError, match="shut down by rank 1"):
+                train()
+
+    on_ranks(2, main)
 
 
 @pytest.mark.parametrize("form", ["plain", "skip_synchronize", "early step", "fused"])
@@ -313,6 +437,30 @@ def test_torch_compile(on_ranks):
         return steps(torch.compile(model, backend="aot_eager"), optimizer, ranks, range(2))
 
     on_ranks(2, lambda: compare(train, tolerance=1e-6))
+
+
+def test_a_compiled_backward_in_bfloat16(on_ranks):
+    def main():
+        torch.compiler.reset()
+        weight = nn.Parameter(torch.zeros(2, dtype=torch.bfloat16))
+        hvd.DistributedOptimizer(optim.SGD([weight], 1.0))
+        torch.compile(lambda x: (weight * x).sum().backward(), backend="eager")(hvd.rank())
+        return weight.grad.tolist()
+
+    assert on_ranks(2, main) == [[0.5, 0.5]] * 2
+
+
+def test_a_wrapped_model_is_freed(on_ranks):
+    def main():
+        model = network()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 1), op=hvd.Sum)
+        steps(model, optimizer, [0], [0])
+        weight = weakref.ref(model[0].weight)
+        del model, optimizer
+        gc.collect()
+        return weight() is None
+
+    assert on_ranks(2, main) == [True, True]
 
 
 def test_bad_options(on_ranks):

@@ -119,6 +119,29 @@ def test_replicas_that_differ_are_made_equal_unless_the_program_broadcasts(on_ra
     assert on_ranks(3, train_two_models, env={"HVRUN_SYNC_REPLICAS": "0"}) == [(False, 0)] * 3
 
 
+def test_parameters_pair_by_name_whatever_their_order(on_ranks):
+    def main():
+        warnings.simplefilter("error", UserWarning)
+        named = [("a", nn.Parameter(torch.tensor(1.0))), ("b", nn.Parameter(torch.tensor(2.0)))]
+        own = named[::-1] if hvd.rank() else named
+        hvd.DistributedOptimizer(optim.SGD([p for _, p in own], 0.1), own).step()
+        hvd.broadcast_parameters(own, 0)
+        return [parameter.item() for _, parameter in named]
+
+    assert on_ranks(2, main) == [[1, 2]] * 2
+
+
+def test_replicas_that_drift_apart_get_a_warning(on_ranks):
+    def main():
+        model = network()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1 / (1 + hvd.rank())))
+        with pytest.warns(UserWarning, match="weights differ after 4 steps") as caught:
+            train(model, optimizer, [0], range(20))
+        return len(caught)
+
+    assert on_ranks(2, main) == [1, 1]
+
+
 def test_main_needs_no_init_and_its_model_comes_back(capfd):
     def main():
         model = network(seed=hvd.rank())

@@ -88,7 +88,7 @@ class Scene:
         names: dict[int, dict[str, None]] = defaultdict(dict)
         for report in self.reports.values():
             for pending in report.pending:
-                if pending.seconds >= seconds and not pending.is_join:
+                if pending.seconds >= seconds:
                     for rank in self._absent(report, pending):
                         names[rank][pending.name] = None
         return {rank: list(names[rank]) for rank in sorted(names)}

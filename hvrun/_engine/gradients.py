@@ -71,15 +71,20 @@ class Gradients(Collective):
         gradients: dict[str, Gradient],
         supply: Callable[[str, Gradient], Gradient | None] = lambda key, zero: zero,
         step: int | None = None,
+        remark: Any = None,
     ) -> None:
-        """`step` is this rank's count of optimizer steps, if the ranks should agree on it."""
+        """`step` is this rank's count of optimizer steps, if the ranks should agree on it.
+
+        `remark` goes to the other ranks as it is, and must be fit for marshal.
+        """
         super().__init__(group, name)
         for reduction in {gradient.reduction for gradient in gradients.values()}:
             check_reduction(group, reduction)
         self._gradients = dict(sorted(gradients.items()))
         self._supply = supply
         self.terms = step
-        self.particular = hashlib.sha256(self._description()).digest()[:16]
+        self.particular = (hashlib.sha256(self._description()).digest()[:16], remark)
+        self.remarks: dict[int, Any] = {}  # by member
         self.contributors = group.size
         """How many ranks took part and had not joined."""
 
@@ -97,7 +102,9 @@ class Gradients(Collective):
 
     def execute(self, transport: Transport, particulars: dict[int, Any]) -> dict[str, Gradient]:
         self.contributors = len(particulars)
-        if self.contributors < self.group.size or len(set(particulars.values())) > 1:
+        self.remarks = {member: remark for member, (_, remark) in particulars.items()}
+        digests = {digest for digest, _ in particulars.values()}
+        if self.contributors < self.group.size or len(digests) > 1:
             self._reconcile(transport)
         gradients = self._gradients
         dense = [

@@ -68,7 +68,7 @@ class Group:
         self._background: threading.Thread | None = None
         self._failure: Callable[[], BaseException] | None = None
         self._pause = 0.0
-        self._progressed = 0.0
+        self.progressed = 0.0
 
     def index_of_root(self, rank: int) -> int:
         if rank not in self.ranks:
@@ -95,7 +95,7 @@ class Group:
                     "Wait for it first, or give this one another name."
                 )
             if not self.pending:
-                self._progressed = collective.created
+                self.progressed = collective.created
             self.pending[name] = collective
             self._unsent.append(collective)
             self.submitters.add(threading.get_ident())
@@ -200,7 +200,7 @@ class Group:
                 if timeline and collective.name:
                     timeline.record_end(self.key, collective)
                 self._complete(collective, outcome)
-            self._progressed = time.monotonic()
+            self.progressed = time.monotonic()
         self.rounds += 1
         if any(everyones):
             self._pause = 0.0
@@ -249,4 +249,4 @@ class Group:
         if self._failure:
             raise self._failure()
         if self._link:
-            self._link.check(self._generation, time.monotonic() - self._progressed)
+            self._link.check(self._generation, time.monotonic() - self.progressed)

@@ -77,7 +77,7 @@ class _AllgatherObject(Collective):
 def _signature(data: bytes | memoryview) -> bytes:
     """Gloo's connections are not authenticated, so each pickle is."""
     link = runtime.current().link
-    return hmac.digest(b"objects:" + (link.secret if link else b""), data, "sha256")
+    return hmac.new(b"objects:" + (link.secret if link else b""), data, "sha256").digest()
 
 
 def _seal(obj: Any) -> Array:

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hvrun._transport.arithmetic import OP_NAMES, Average, Reduction, Sum
 
 
@@ -17,6 +19,10 @@ def reduction(
     postscale_factor: float = 1.0,
 ) -> Reduction:
     if average is not None:
+        if not isinstance(average, bool | np.bool_):
+            raise ValueError(
+                f"average must be a bool, not {average!r}. Give op and name by keyword."
+            )
         if op is not None:
             raise ValueError(
                 "The op parameter supersedes average. Please provide only one of them."

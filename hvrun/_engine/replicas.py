@@ -1,10 +1,10 @@
-"""Make sure, at an optimizer's first step, that the ranks train the same weights."""
+"""Make sure that the ranks train the same weights: at the first step, and ever more rarely."""
 
 from __future__ import annotations
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -32,9 +32,7 @@ def synchronize(group: Group, weights: Callable[[], Iterable[Array]]) -> list[Ar
     current = runtime.current()
     if group.size == 1 or not current.settings.sync_replicas:
         return None
-    digest = 0
-    for array in weights():
-        digest = zlib.crc32(flat_bytes(array).data, digest)
+    digest = _crc(weights())
     # Maxima of these give the largest and smallest digest, whatever zeros a joined rank adds.
     by_user = any(each.has_broadcast for each in current.groups.values())
     own = np.array([digest, 2**32 - digest, by_user], np.int64)
@@ -43,14 +41,45 @@ def synchronize(group: Group, weights: Callable[[], Iterable[Array]]) -> list[Ar
         return None
     root = group.ranks[0]
     outcome = "so they will train different models" if by_user else f"so all now take rank {root}'s"
-    if not current.shared.get(_WARNED):
-        current.shared[_WARNED] = True
-        text = f"{_LEAD}, {outcome}. {_CURE}"
-        if current.link:
-            current.link.send(Notice(text))  # the driver may not show the ranks' own output
-        warnings.warn(text, stacklevel=2)
+    _warn_once(f"{_LEAD}, {outcome}. {_CURE}")
     if by_user:
         return None
     values: list[Array] = Broadcast(group, "replicas", list(weights()), root).run()
     group.has_broadcast = False  # it was not the user's, and the next optimizer needs one too
     return values
+
+
+def is_checksum_due(group: Group, steps: int) -> bool:
+    """True after 4, 16, 64 and so on steps. A join leaves the replicas apart by design."""
+    power_of_four = steps > 1 and steps.bit_count() == 1 and steps.bit_length() % 2 == 1
+    return power_of_four and not group.joins and runtime.current().settings.sync_replicas
+
+
+def checksums(names: Sequence[str], weights: Iterable[Array]) -> tuple[int, int]:
+    return zlib.crc32(repr(names).encode()), _crc(weights)
+
+
+def compare(everyones: Sequence[tuple[int, int]], steps: int) -> None:
+    """Warn if two ranks' checksums cover the same names, and differ."""
+    if len(set(everyones)) > len({names for names, _ in everyones}):
+        _warn_once(
+            f"The ranks' weights differ after {steps} steps, so they train different models. "
+            "Something changes the weights, the reduced gradients or the learning rate on some "
+            "ranks only. HVRUN_SYNC_REPLICAS=0 turns this check off."
+        )
+
+
+def _crc(arrays: Iterable[Array]) -> int:
+    digest = 0
+    for array in arrays:
+        digest = zlib.crc32(flat_bytes(array).data, digest)
+    return digest
+
+
+def _warn_once(text: str) -> None:
+    current = runtime.current()
+    if not current.shared.get(_WARNED):
+        current.shared[_WARNED] = True
+        if current.link:
+            current.link.send(Notice(text))  # the driver may not show the ranks' own output
+        warnings.warn(text, stacklevel=3)

@@ -10,6 +10,7 @@ from types import FrameType
 
 from hvrun._control import stacks
 from hvrun._control.messages import Pending, Report
+from hvrun._engine.collective import Collective
 from hvrun._engine.group import Group
 from hvrun._engine.matching import JOIN
 
@@ -30,7 +31,7 @@ def report(generation: int, groups: Sequence[Group]) -> Report:
             round=group.rounds + 1,
             name=name,
             label=collective.label,
-            seconds=0.0 if collective.started else now - collective.created,
+            seconds=_waited(group, collective, now),
             awaited=collective in waiters.values(),
             is_join=name == JOIN,
         )
@@ -60,6 +61,14 @@ def report(generation: int, groups: Sequence[Group]) -> Report:
         line=stacks.user_line(frame) if frame else "",
         stack=stacks.user_stack(frame) if frame else "",
     )
+
+
+def _waited(group: Group, collective: Collective, now: float) -> float:
+    if collective.started:
+        return 0.0
+    # A join lasts as long as the others train. It stalls only when they do.
+    since = max(collective.created, group.progressed if collective.name == JOIN else 0)
+    return now - since
 
 
 def _may_submit(thread: threading.Thread, frames: dict[int, FrameType]) -> bool:

@@ -25,7 +25,7 @@ _LARGE_BYTES = 10 << 20
 class Payload:
     name: str
     pickle: bytes
-    classes: list[type]  # those pickled by value, which is how a notebook's own classes travel
+    definitions: list[Any]  # the classes and functions pickled by value, as a notebook's are
     global_names: list[str]
     imports: set[str]
     sources: dict[str, list[str]]
@@ -50,36 +50,36 @@ def pack_call(function: Callable[..., Any], kwargs: dict[str, Any]) -> Payload:
         roots = [captures.Route(function, "function", name)]
         roots += [captures.Route(value, "argument", key) for key, value in kwargs.items()]
         raise pickler.explain(f"{name} cannot be sent to the ranks", roots, error) from None
-    classes = [item for item in pickler.by_value.values() if isinstance(item, type)]
-    pickler.dump(classes)
-    functions = [item for item in pickler.by_value.values() if isinstance(item, FunctionType)]
+    definitions = list(pickler.by_value.values())
+    pickler.dump(definitions)
+    functions = [item for item in definitions if isinstance(item, FunctionType)]
     if stream.tell() >= _LARGE_BYTES:
         _warn_of_large_captures(name, functions)
     filenames = {item.__code__.co_filename for item in functions}
     return Payload(
         name=name,
         pickle=stream.getvalue(),
-        classes=classes,
+        definitions=definitions,
         global_names=sorted({key for item in functions for key in captures.used_globals(item)}),
         imports={module for item in functions for module in captures.imported_names(item)},
         sources={file: lines for file in filenames if (lines := linecache.getlines(file))},
     )
 
 
-def unpack_call(data: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[type]]:
+def unpack_call(data: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[Any]]:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     function, kwargs = unpickler.load()
-    classes = unpickler.load()
-    for cls in classes:
-        # Plain pickle, and so torch.save(model), looks a class up by its name.
-        if cls.__module__ == "__main__" and cls.__qualname__.isidentifier():
-            setattr(sys.modules["__main__"], cls.__qualname__, cls)
-    return function, kwargs, classes
+    definitions = unpickler.load()
+    for item in definitions:
+        # Plain pickle, as in torch.save(model) and multiprocessing, looks these up by name.
+        if item.__module__ == "__main__" and item.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], item.__qualname__, item)
+    return function, kwargs, definitions
 
 
-def pack_result(result: object, classes: Sequence[type]) -> bytes:
+def pack_result(result: object, definitions: Sequence[Any]) -> bytes:
     stream = io.BytesIO()
-    pickler = _Pickler(stream, classes)
+    pickler = _Pickler(stream, definitions)
     try:
         pickler.dump(result)
     except Exception as error:
@@ -88,32 +88,32 @@ def pack_result(result: object, classes: Sequence[type]) -> bytes:
     return stream.getvalue()
 
 
-def pack_exception(error: BaseException, classes: Sequence[type]) -> bytes:
+def pack_exception(error: BaseException, definitions: Sequence[Any]) -> bytes:
     """Return a pickle that loads as this exception, as nearly as possible; or else nothing."""
     with contextlib.suppress(Exception):
-        data = pack_result(error, classes)
-        if str(unpack_result(data, classes)) == str(error):
+        data = pack_result(error, definitions)
+        if str(unpack_result(data, definitions)) == str(error):
             return data
     # Its constructor takes other arguments than its `args`, or it holds something unpicklable.
     with contextlib.suppress(Exception):
-        return pack_result(_ExceptionParts(error), classes)
+        return pack_result(_ExceptionParts(error), definitions)
     return b""
 
 
-def unpack_result(data: bytes, classes: Sequence[type]) -> Any:
+def unpack_result(data: bytes, definitions: Sequence[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if (module, name) == (__name__, _sent_class.__name__):
-                return classes.__getitem__
+            if (module, name) == (__name__, _sent_definition.__name__):
+                return definitions.__getitem__
             return super().find_class(module, name)
 
     return Unpickler(io.BytesIO(data)).load()
 
 
-def _sent_class(index: int) -> type:
-    """Stand in a pickle for a class that the driver sent.
+def _sent_definition(index: int) -> Any:
+    """Stand in a pickle for a class or function that the driver sent.
 
-    Sent back by value, the class would overwrite the driver's own methods with copies that no
+    Sent back by value, a class would overwrite the driver's own methods with copies that no
     longer see the notebook's globals.
     """
     raise pickle.UnpicklingError("only unpack_result can load this")
@@ -122,15 +122,15 @@ def _sent_class(index: int) -> type:
 class _Pickler(cloudpickle.Pickler):
     """Keeps track of what it meets, and refuses what would be pickled wrongly or obscurely."""
 
-    def __init__(self, stream: Any, sent_classes: Sequence[type] = ()) -> None:
+    def __init__(self, stream: Any, sent: Sequence[Any] = ()) -> None:
         super().__init__(stream, protocol=5)
         self.by_value: dict[int, object] = {}
         self._met: list[object] = []
-        self._sent = {id(cls): index for index, cls in enumerate(sent_classes)}
+        self._sent = {id(item): index for index, item in enumerate(sent)}
 
     def reducer_override(self, item: object) -> Any:
         if id(item) in self._sent:
-            return _sent_class, (self._sent[id(item)],)
+            return _sent_definition, (self._sent[id(item)],)
         if isinstance(item, CodeType):
             # cloudpickle drops the file name, which tracebacks, AutoGraph and TorchScript need.
             return marshal.loads, (marshal.dumps(item),)

@@ -10,6 +10,7 @@ import signal
 import sys
 import traceback
 from types import FrameType
+from typing import Any
 
 from hvrun._aliases import prefer_aliases
 from hvrun._control import link
@@ -30,20 +31,20 @@ def main() -> None:
     link.current = own_link = link.Link(channel, ticket.index, call.hosts, ticket.secret)
     _resemble_driver(call)
 
-    classes: list[type] = []
+    definitions: list[Any] = []
     outcome: Returned | Raised
     try:
-        function, kwargs, classes = payload.unpack_call(call.pickle)
+        function, kwargs, definitions = payload.unpack_call(call.pickle)
         del call  # the pickle may be large
         result = function(**kwargs)
         if own_link.forked:
             os._exit(0)
         own_link.finish()
-        outcome = Returned(payload.pack_result(result, classes) if own_link.rank == 0 else b"")
+        outcome = Returned(payload.pack_result(result, definitions) if own_link.rank == 0 else b"")
     except BaseException as error:
         if own_link.forked:
             raise
-        outcome = _describe(error, classes)
+        outcome = _describe(error, definitions)
         print(outcome.traceback, end="", file=sys.__stderr__)
 
     signal.signal(signal.SIGTERM, _exit_without_waiting)
@@ -64,7 +65,7 @@ def _resemble_driver(call: Call) -> None:
         linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
-def _describe(error: BaseException, classes: list[type]) -> Raised:
+def _describe(error: BaseException, definitions: list[Any]) -> Raised:
     own_frames = error.__traceback__ and error.__traceback__.tb_next
     text = "".join(traceback.format_exception(type(error), error, own_frames))
     if isinstance(error, SystemExit):
@@ -72,7 +73,7 @@ def _describe(error: BaseException, classes: list[type]) -> Raised:
     else:
         lines = traceback.format_exception_only(error)
         summary = "raised " + "".join(lines[-1:] if isinstance(error, SyntaxError) else lines)
-    pickle = payload.pack_exception(error, classes)
+    pickle = payload.pack_exception(error, definitions)
     return Raised(os.getpid(), summary.strip(), text, pickle, _is_peers_fault(error))
 
 

@@ -76,7 +76,7 @@ class _Supervisor:
         if self._failures:
             raise self._error(root_cause(self._failures))
         try:
-            return payload.unpack_result(self._results[0], self._job.payload.classes)
+            return payload.unpack_result(self._results[0], self._job.payload.definitions)
         except Exception as error:
             message = f"rank 0 returned a value that the driver can't unpickle: {error!r}"
             raise RankError(message, 0) from error
@@ -200,6 +200,6 @@ class _Supervisor:
         if failure.exception:
             # The driver may lack the exception's module. The message has the traceback anyway.
             with contextlib.suppress(Exception):
-                classes = self._job.payload.classes
-                error.__cause__ = payload.unpack_result(failure.exception, classes)
+                definitions = self._job.payload.definitions
+                error.__cause__ = payload.unpack_result(failure.exception, definitions)
         return error

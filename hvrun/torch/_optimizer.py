@@ -25,6 +25,11 @@ _SYNCHRONIZED_TWICE = (
     "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(), "
     "so the gradients are reduced a second time. To save that time, step inside that context."
 )
+_UNSCALED_EARLY = (
+    "Another rank's gradients overflowed, and GradScaler.unscale_ didn't see it, as this step "
+    "came after fewer passes than backward_passes_per_step. "
+    "Call optimizer.synchronize() before unscale_."
+)
 
 
 def DistributedOptimizer(
@@ -56,7 +61,9 @@ def DistributedOptimizer(
     base: Any = getattr(optimizer, "_plain_class", type(optimizer))
     wrapped: _Distributed = object.__new__(_distributed_class(base))
     vars(wrapped).update(vars(optimizer))
-    vars(wrapped).pop("step", None)  # a scheduler's wrapper, which would step the original
+    if vars(wrapped).pop("step", None):  # a scheduler's wrapper, which would step the original
+        vars(optimizer)["_opt_called"] = True  # or that scheduler warns that no step was taken
+    _keep_sharing(optimizer)
     wrapped.op, wrapped.process_set, wrapped.sparse_as_dense = op, process_set, sparse_as_dense
     wrapped.gradient_predivide_factor = gradient_predivide_factor
     wrapped._parameter_names = names
@@ -79,7 +86,7 @@ class _Distributed(torch.optim.Optimizer):
         self.backward_passes_per_step = passes
         self._packing = packing
         self._reducer: Reducer | None = None
-        self._skipping = self._synchronized = False
+        self._skipping = self._synchronized = self._overflowed_late = False
         self._joins_at_start: int | None = None  # None once the replicas need no check
         self._alone = not self.process_set.included() or group_of(self.process_set).size == 1
         if self._alone:
@@ -108,7 +115,7 @@ class _Distributed(torch.optim.Optimizer):
     def synchronize(self) -> None:
         """Reduce the gradients that are not reduced yet."""
         if self._reducer:
-            self._reducer.flush()
+            self._reducer.flush(stepping=False)
             self._synchronized = True
 
     @contextlib.contextmanager
@@ -137,18 +144,18 @@ class _Distributed(torch.optim.Optimizer):
         self._watch(len(self.param_groups) - 1)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        groups = self.param_groups
         super().load_state_dict(state_dict)
-        # A scheduler that was made before the wrapping still holds the old list.
-        groups[:], self.param_groups = self.param_groups, groups
         if self._reducer:
             self._reducer.passes = 0
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # GradScaler reads this just before it looks for overflow, which all ranks must see alike.
-        if self._reducer and self._reducer.passes and not self._skipping:
-            self._reducer.flush()
+        self._overflowed_late = False
+        if (reducer := self._reducer) and reducer.passes and not self._skipping:
+            early = reducer.passes < reducer.passes_per_step
+            reducer.flush(stepping=True)
+            self._overflowed_late = early and reducer.has_overflowed()
         return bool(vars(self).get("_step_supports_amp_scaling", False))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -161,7 +168,9 @@ class _Distributed(torch.optim.Optimizer):
                 self._reducer.watch(parameter, name)
 
     def _trainable(self) -> list[torch.Tensor]:
-        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        """Return them by name, since their order may differ between ranks."""
+        found = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        return sorted(found, key=lambda parameter: self._parameter_names.get(parameter, ""))
 
     @eager
     def _before_step(self, has_closure: bool) -> list[torch.Tensor]:
@@ -169,7 +178,11 @@ class _Distributed(torch.optim.Optimizer):
             again = self._synchronized and not self._reducer.passes
             if again:
                 warnings.warn(_SYNCHRONIZED_TWICE, stacklevel=4)
-            self._reducer.flush(again)
+            self._reducer.flush(stepping=True, again=again)
+        if self._overflowed_late and not getattr(self, "found_inf", False):
+            raise RuntimeError(_UNSCALED_EARLY)
+        if self._reducer and not has_closure:
+            self._reducer.agree()
         if self._joins_at_start is not None:
             self._check_replicas()
         if self.op == Adasum and not self._alone:
@@ -180,7 +193,8 @@ class _Distributed(torch.optim.Optimizer):
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
         if self._reducer and not self._skipping:
-            self._reducer.flush()
+            self._reducer.flush(stepping=True)
+            self._reducer.agree()
             # An optimizer that needs a closure, like LBFGS, also decides by its value.
             parameter = inspect.signature(self._plain_class.step).parameters.get("closure")
             if loss is not None and parameter and parameter.default is parameter.empty:
@@ -202,7 +216,7 @@ class _Distributed(torch.optim.Optimizer):
         self._restart(stepped=True)
 
     def _restart(self, stepped: bool) -> None:
-        self._synchronized = False
+        self._synchronized = self._overflowed_late = False
         if self._reducer:
             self._reducer.restart(stepped)
 
@@ -227,6 +241,20 @@ class _Distributed(torch.optim.Optimizer):
 @functools.cache
 def _distributed_class(base: type[torch.optim.Optimizer]) -> type[_Distributed]:
     return type(base.__name__, (_Distributed, base), {"_plain_class": base})
+
+
+def _keep_sharing(optimizer: torch.optim.Optimizer) -> None:
+    """Loading makes new containers, which would part the wrapper from the original."""
+    groups, state = optimizer.param_groups, optimizer.state
+
+    def reuse_containers(loaded: torch.optim.Optimizer) -> None:
+        new_state = dict(loaded.state)
+        groups[:] = loaded.param_groups
+        state.clear()
+        state.update(new_state)
+        loaded.param_groups, loaded.state = groups, state
+
+    optimizer.register_load_state_dict_post_hook(reuse_containers)  # the two share their hooks
 
 
 def _checked_names(

@@ -1,21 +1,18 @@
-"""Decide when gradients are reduced: as `backward()` ends, or else when `step()` needs them."""
+"""Decide when an optimizer's gradients are reduced: as `backward()` ends, or else at its step."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import warnings
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable
 
 import torch
 
 from hvrun._engine import runtime
-from hvrun._engine.gradients import Gradient, Gradients
-from hvrun._engine.group import Group
 from hvrun._engine.process_sets import ProcessSet, group_of
 from hvrun._errors import PeerError
-from hvrun._transport.arithmetic import Average, Sum
+from hvrun.torch import _slots
+from hvrun.torch._passes import PassEnd
+from hvrun.torch._pool import Pool
 from hvrun.torch._slots import Packing, Slot
 
 _ALTERED = (
@@ -26,137 +23,111 @@ _ALTERED = (
 
 
 class Reducer:
-    """Watches one optimizer's parameters."""
-
     def __init__(self, process_set: ProcessSet, packing: Packing, passes_per_step: int) -> None:
         self.passes_per_step = passes_per_step
         self.passes = 0
         self._process_set = process_set
         self._packing = packing
-        self._slots: list[Slot] = []
-        self._pool = _Pool.of(group_of(process_set))
-        self._restarted_after = self._pool.reductions
+        self._slots: dict[Slot, str] = {}
+        self._pool = Pool.of(group_of(process_set))
+        self._joins = self._pool.group.joins
+        self._began_after = self._pool.passes_reduced
+        self._flushed = False
+        # Set once the program is seen to work on its gradients without calling synchronize().
+        # It would do that after a short accumulation too, and no pass is known to be the last.
+        self._every_pass = False
+        self._failure: tuple[str, int] | None = None  # with the version of the weights then
 
     def watch(self, parameter: torch.Tensor, name: str) -> None:
         if parameter.is_floating_point() or parameter.is_complex():
             pool = self._current_pool()
-            self._slots.append(slot := Slot(parameter, name, self._packing, self._notice))
-            pool.enrol(slot)
+            slot = _slots.claim(parameter, self._packing, self._notice)
+            self._slots[slot] = name
+            pool.enrol(slot, name)
 
-    def flush(self, again: bool = False) -> None:
+    def flush(self, stepping: bool, again: bool = False) -> None:
         """Make sure that the gradients are reduced. With `again`, reduce them even if they are."""
         pool = self._current_pool()
-        if any(slot.is_altered() for slot in pool.unreduced):
+        if altered := any(slot.is_altered() for slot in pool.unreduced):
             warnings.warn(_ALTERED, stacklevel=2)
+        if stepping and self.passes_per_step > 1 and not (self._every_pass or self._flushed):
+            self._every_pass = altered or any(s.reduced and s.is_altered() for s in self._slots)
         # Without a backward pass here, the other ranks may still have had one.
-        owed = again or pool.reductions == self._restarted_after
+        owed = again or not (self._flushed or pool.passes_reduced > self._began_after)
         chosen = []
         for slot in self._slots:
-            if slot.reduced_in <= self._restarted_after and slot.is_altered():
+            if slot in pool.unreduced:
+                continue
+            if not slot.reduced and (owed or slot.is_altered()):
                 slot.take_as_local()  # the program has computed this one by itself
                 chosen.append(slot)
-            elif owed:
+            elif owed or (slot.reduced and slot.is_replaced()):
                 chosen.append(slot)
         if owed or chosen or pool.unreduced:
-            pool.reduce(chosen)
-        self.passes = 0
+            pool.reduce(chosen, late=stepping)
+        self.passes, self._flushed = 0, True
+
+    def agree(self) -> None:
+        """A rank that got its gradients only in `step()` has missed what the others did to them."""
+        pool = self._current_pool()
+        if self._failure:
+            raise PeerError(self._failure[0])
+        if pool.leader and pool.leader[0] > self._began_after:
+            self._every_pass = pool.follow(pool.leader[1], list(self._slots), self._every_pass)
+
+    def has_overflowed(self) -> bool:
+        grads = [grad for slot in self._slots if (grad := slot.grad) is not None]
+        return not all((g._values() if g.is_sparse else g).isfinite().all() for g in grads)
 
     def restart(self, stepped: bool) -> None:
         """Begin the next step."""
-        self.passes = 0
         pool = self._pool
-        self._restarted_after = pool.reductions
+        self.passes, self._flushed, self._began_after = 0, False, pool.passes_reduced
+        for slot in self._slots:
+            slot.reduced = False
+            pool.unreduced.pop(slot, None)
         if stepped:
             pool.count_step()
-        elif pool.unreduced:
-            for slot in self._slots:
-                pool.unreduced.pop(slot, None)
 
     def _notice(self, slot: Slot) -> None:
         # A model stays usable after shutdown, and after its process set has been removed.
         if runtime.active and self._process_set.process_set_id is not None:
-            self._current_pool().notice(self, slot)
+            self._current_pool().unreduced[slot] = None
+            _pass_end().note(self)
 
-    def _current_pool(self) -> _Pool:
+    def _current_pool(self) -> Pool:
         group = group_of(self._process_set)
-        if group is not self._pool.group:  # there has been another init
-            self._pool = _Pool.of(group)
-            self._restarted_after = self._pool.reductions
-            for slot in self._slots:
-                slot.reduced_in = 0
-                self._pool.enrol(slot)
+        if group is not self._pool.group or group.joins != self._joins:
+            # After another init or a join, the ranks' histories differ, so all begin afresh.
+            self._pool, self._joins = Pool.of(group), group.joins
+            self.passes, self._began_after = 0, self._pool.passes_reduced
+            self._every_pass, self._failure = False, None
+            for slot, name in self._slots.items():
+                self._pool.enrol(slot, name)
         return self._pool
 
+    def _count_pass(self) -> bool:
+        """Return whether the gradients are due."""
+        self.passes += 1
+        if self._failure and self._failure[1] != self._weights_version():
+            raise PeerError(self._failure[0])  # it is training after all, by some other way
+        return self._every_pass or self.passes >= self.passes_per_step
 
-class _Pool:
-    """The gradients of all optimizers on one process set. They travel together, so the ranks
-    needn't agree on which optimizers a backward pass has touched."""
+    def _weights_version(self) -> int:
+        return sum(slot.parameter._version for slot in self._slots if slot.is_alive)
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self.reductions = 0
-        self.unreduced: dict[Slot, None] = {}
-        self._slots: weakref.WeakValueDictionary[str, Slot] = weakref.WeakValueDictionary()
-        self._names: Counter[str] = Counter()
-        self._steps: Counter[int] = Counter()  # by joins so far, after each of which ranks differ
-        self._touched: set[Reducer] = set()
-        self._queued: Callable[[], object] = lambda: None
 
-    @classmethod
-    def of(cls, group: Group) -> _Pool:
-        shared = runtime.current().shared
-        if (cls, group.key) not in shared:
-            shared[cls, group.key] = cls(group)
-        pool: _Pool = shared[cls, group.key]
-        return pool
+@functools.cache
+def _pass_end() -> PassEnd[Reducer]:
+    return PassEnd(_reduce_what_is_due)
 
-    def enrol(self, slot: Slot) -> None:
-        self._names[slot.name] += 1
-        count = self._names[slot.name]
-        slot.key = slot.name if count == 1 else f"{slot.name} (in optimizer {count})"
-        self._slots[slot.key] = slot
 
-    def count_step(self) -> None:
-        self._steps[self.group.joins] += 1
-
-    def notice(self, reducer: Reducer, slot: Slot) -> None:
-        self.unreduced[slot] = None
-        # Autograd holds the callback for as long as the pass lasts, whether it fails or not.
-        if self._queued() is None:
-            callback = self._end_pass
-            self._queued, self._touched = weakref.ref(callback), set()
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
-        self._touched.add(reducer)
-
-    def reduce(self, more: Iterable[Slot] = ()) -> None:
-        slots = {s.key: s for s in (*self.unreduced, *more) if s.parameter.grad is not None}
-
-        def supply(key: str, zero: Gradient) -> Gradient | None:
-            if (slot := self._slots.get(key)) is None:
-                return None
-            slots[key] = slot
-            return slot.supply(zero)
-
-        steps = self._steps[self.group.joins]
-        with torch.no_grad():
-            own = {key: slot.pack() for key, slot in slots.items()}
-            collective = Gradients(self.group, "gradients", own, supply, steps)
-            collective.note = f" of step {steps + 1}"
-            results: dict[str, Gradient] = collective.run()
-            self.reductions += 1
-            self.unreduced.clear()
-            count = collective.contributors
-            weights: dict[int, float] = {Sum: count, Average: count / self.group.size}
-            for key, gradient in results.items():
-                slots[key].unpack(gradient, weights.get(gradient.reduction.op, 1))
-                slots[key].reduced_in = self.reductions
-
-    def _end_pass(self) -> None:
-        touched, self._touched, self._queued = self._touched, set(), lambda: None
-        for reducer in touched:
-            reducer.passes += 1
-        if any(reducer.passes >= reducer.passes_per_step for reducer in touched):
-            # One rank may go on alone with a pass that leads to no step, as for a saliency map.
-            # If a step does follow, it raises this error again.
-            with contextlib.suppress(PeerError):
-                self.reduce()
+def _reduce_what_is_due(reducers: set[Reducer]) -> None:
+    due = [reducer for reducer in reducers if reducer._count_pass()]
+    for pool in sorted({reducer._pool for reducer in due}, key=lambda pool: pool.group.key):
+        try:
+            pool.reduce()
+        except PeerError as error:
+            # One rank may go on alone with passes that lead to no step, as for saliency maps.
+            for reducer in reducers:
+                reducer._failure = str(error), reducer._weights_version()

@@ -2,7 +2,7 @@
 
 A rank's `grad` is kept a share of the true gradient: reducing the ranks' shares gives it. An
 average that all hold is such a share, so gradients can be reduced, added to and reduced again.
-A sum has to be divided first, and `weight` says by how much.
+A sum has to be divided first, by its `weight`.
 """
 
 from __future__ import annotations
@@ -17,12 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hvrun._engine.compression import NoneCompressor
 from hvrun._engine.gradients import Gradient
-from hvrun._transport.arithmetic import Reduction
+from hvrun._transport.arithmetic import Reduction, Sum
 from hvrun.torch import _sparse
 from hvrun.torch._bridge import bridge
 
-_hooks = WeakIdKeyDictionary()
-"""The handles of hvrun's hooks on each parameter, so that its newest optimizer can take it over."""
+_slots = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -33,32 +32,59 @@ class Packing:
     needs_sparse: bool  # the optimizer takes no dense gradient
 
 
+def claim(parameter: torch.Tensor, packing: Packing, notify: Callable[[Slot], None]) -> Slot:
+    """Return the parameter's one slot, which from now on follows this optimizer's options."""
+    if parameter not in _slots:
+        _slots[parameter] = Slot(parameter)
+    slot: Slot = _slots[parameter]
+    slot.packing, slot.notify = packing, notify
+    return slot
+
+
 class Slot:
-    def __init__(
-        self, parameter: torch.Tensor, name: str, packing: Packing, notify: Callable[[Slot], None]
-    ) -> None:
-        self.parameter = parameter
-        self.name = name
-        self.key = ""
-        self.reduced_in = 0  # the number of the last reduction that it was part of
-        self._packing = packing
-        self._notify = notify
+    packing: Packing
+    notify: Callable[[Slot], None]
+    """Called when autograd has added to the gradient."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self.reduced = False  # in this step
+        # The parameter holds the hooks, in a way that the garbage collector can't see through.
+        self._parameter = weakref.ref(parameter)
         self._weight = 1.0
-        self._seen: tuple[Callable[[], object], int] = (lambda: None, 0)  # a grad and its version
+        self._watches_weight = False
+        self._before: torch.Tensor | None = None
+        self._seen: Callable[[], object] = lambda: None
+        self._seen_version = 0
         self._context: Any = None
-        for handle in _hooks.pop(parameter, ()):
-            handle.remove()
-        self._handles = _hooks[parameter] = []
         # A frozen parameter takes no hook, but keeps one for when it thaws.
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
-        self._handles.append(parameter.register_post_accumulate_grad_hook(self._accumulated))
+        parameter.register_post_accumulate_grad_hook(torch.compiler.disable(self._accumulated))
         parameter.requires_grad_(trainable)
 
+    @property
+    def is_alive(self) -> bool:
+        return self._parameter() is not None
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        parameter = self._parameter()
+        assert parameter is not None
+        return parameter
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        parameter = self._parameter()
+        return None if parameter is None else parameter.grad
+
+    def is_replaced(self) -> bool:
+        """Has the program assigned another tensor, since autograd or hvrun last saw `grad`?"""
+        return (grad := self.grad) is not None and grad is not self._seen()
+
     def is_altered(self) -> bool:
-        """Has the program put values in the gradient since autograd or hvrun last did?"""
-        grad, (seen, version) = self.parameter.grad, self._seen
-        if grad is None or (grad is seen() and grad._version == version):
+        """Has the program put values in the gradient since then, in either way?"""
+        grad = self.grad
+        if grad is None or (grad is self._seen() and grad._version == self._seen_version):
             return False
         return bool((grad._values() if grad.is_sparse else grad).any())
 
@@ -66,9 +92,11 @@ class Slot:
         self._weight = 1.0
 
     def pack(self) -> Gradient:
-        self._make_share()
-        packing, grad = self._packing, self.parameter.grad
+        packing, grad = self.packing, self.grad
         assert grad is not None
+        if self._holds_total():
+            (grad._values() if grad.is_sparse else grad.data).div_(self._weight)
+        self._weight = 1.0
         if grad.is_sparse and not packing.sparse_as_dense:
             return _sparse.to_gradient(grad.detach().coalesce(), packing.reduction)
         dense = grad.to_dense() if grad.is_sparse else grad
@@ -77,16 +105,15 @@ class Slot:
 
     def supply(self, zero: Gradient) -> Gradient:
         """Take part in a reduction that only other ranks have a new gradient for."""
-        parameter = self.parameter
-        if parameter.grad is None:
+        if self.grad is None:
             if zero.indices is not None:
                 return zero
-            zeros = torch.zeros_like(parameter)
-            parameter.grad = zeros.to_sparse(1) if self._packing.needs_sparse else zeros
+            zeros = torch.zeros_like(self.parameter)
+            self.parameter.grad = zeros.to_sparse(1) if self.packing.needs_sparse else zeros
         return self.pack()
 
     def unpack(self, gradient: Gradient, weight: float) -> None:
-        parameter, compression = self.parameter, self._packing.compression
+        parameter, compression = self.parameter, self.packing.compression
         grad = parameter.grad
         if grad is None or gradient.indices is not None:
             parameter.grad = _sparse.from_gradient(gradient, parameter)
@@ -98,30 +125,47 @@ class Slot:
                 parameter.grad = dense.to_sparse(grad.sparse_dim())
             else:
                 grad.data.copy_(dense)
-        if weight != 1 and len(self._handles) == 1 and parameter.requires_grad:
-            self._handles.append(parameter.register_hook(self._before_accumulating))
-        self._weight = weight
+        if weight != 1 and not self._watches_weight and parameter.requires_grad:
+            self._watches_weight = True
+            parameter.register_hook(torch.compiler.disable(self._before_accumulating))
+        self._weight, self.reduced = weight, True
         self._remember()
 
-    def _accumulated(self, parameter: torch.Tensor) -> None:
-        self._weight = 1.0
-        self._remember()
-        self._notify(self)
+    def export(self) -> Gradient:
+        """Return the gradient as it is, for ranks that add zeros to it and `adopt` the sum."""
+        grad = self.grad
+        assert grad is not None
+        if grad.is_sparse:
+            return _sparse.to_gradient(grad.detach(), Reduction(Sum))
+        return Gradient(bridge.read(grad), Reduction(Sum))
 
-    def _remember(self) -> None:
-        if (grad := self.parameter.grad) is not None:
-            self._seen = weakref.ref(grad), grad._version
+    def adopt(self, gradient: Gradient | None) -> None:
+        parameter = self.parameter
+        if gradient is None:
+            parameter.grad = None
+        elif gradient.indices is None:
+            parameter.grad = bridge.wrap(gradient.values, parameter)
+        else:
+            parameter.grad = _sparse.from_gradient(gradient, parameter)
+        self._remember()
+
+    def _holds_total(self) -> bool:
+        # Within a step, a new tensor is taken to be made from the old one, as by clamping.
+        return self._weight != 1 and (self.reduced or not self.is_replaced())
 
     def _before_accumulating(self, incoming: torch.Tensor) -> None:
-        if self._make_share():
-            self._notify(self)  # now, since torch.autograd.grad gets here and accumulates nothing
+        # This changes nothing, since torch.autograd.grad gets here too, and accumulates nothing.
+        grad = self.grad
+        self._before = grad.detach().clone() if grad is not None and self._holds_total() else None
 
-    def _make_share(self) -> bool:
-        """Return whether the gradient had to change."""
-        grad = self.parameter.grad
-        if self._weight == 1 or grad is None or grad is not self._seen[0]():
-            return False
-        (grad._values() if grad.is_sparse else grad.data).div_(self._weight)
-        self._weight = 1.0
+    def _accumulated(self, parameter: torch.Tensor) -> None:
+        if self._before is not None and parameter.grad is not None:
+            with torch.no_grad():
+                parameter.grad.add_(self._before, alpha=1 / self._weight - 1)
+        self._weight, self._before = 1.0, None
         self._remember()
-        return True
+        self.notify(self)
+
+    def _remember(self) -> None:
+        if (grad := self.grad) is not None:
+            self._seen, self._seen_version = weakref.ref(grad), grad._version

@@ -21,7 +21,8 @@ def broadcast_parameters(
         # A module's extra state needn't be a tensor, and can't be set through the dict.
         tensors = [params[key] for key in sorted(params) if torch.is_tensor(params[key])]
     elif isinstance(params, list | tuple):
-        tensors = [entry[1] if isinstance(entry, tuple) else entry for entry in params]
+        named = [entry if isinstance(entry, tuple) else ("", entry) for entry in params]
+        tensors = [tensor for _, tensor in sorted(named, key=lambda entry: str(entry[0]))]
     else:
         raise ValueError(
             f"params must be a dict, such as model.state_dict(), or a list, and is a "

@@ -1,0 +1,41 @@
+"""Call a function when the running `backward()` ends."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+_T = TypeVar("_T")
+
+
+class PassEnd(Generic[_T]):
+    def __init__(self, action: Callable[[set[_T]], None]) -> None:
+        """`action` gets the items that were noted during the pass."""
+        self._action = action
+        self._noted: set[_T] = set()
+        self._queued: Callable[[], object] = lambda: None
+        self._end_eagerly = torch.compiler.disable(self._end)
+
+    def note(self, item: _T) -> None:
+        self._noted.add(item)
+        self._queue()
+
+    def _queue(self) -> None:
+        # Autograd holds the callback for as long as the pass lasts, whether it fails or not.
+        if self._queued() is None:
+            callback = functools.partial(self._end_eagerly)
+            self._queued = weakref.ref(callback)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _end(self) -> None:
+        self._queued = lambda: None
+        if outer := torch._C._current_autograd_node():
+            # Reentrant checkpointing runs a pass of its own inside a node of the user's pass.
+            outer.register_hook(lambda inputs, outputs: self._queue())
+            return
+        noted, self._noted = self._noted, set()
+        self._action(noted)

@@ -1,0 +1,108 @@
+"""Reduce the gradients of all optimizers on one process set.
+
+They travel together, so the ranks needn't agree on which optimizers a backward pass has touched.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from hvrun._engine import replicas, runtime
+from hvrun._engine.gradients import Gradient, Gradients
+from hvrun._engine.group import Group
+from hvrun._transport.arithmetic import Average, Sum
+from hvrun.torch._bridge import bridge
+from hvrun.torch._slots import Slot
+
+
+class _Remark(NamedTuple):
+    """What a rank tells the others along with its gradients."""
+
+    from_autograd: bool
+    late: bool  # it is about to step, so it has done any clipping already
+    checksum: tuple[int, int] | None  # of the names and of the weights, at some steps
+
+
+class Pool:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.unreduced: dict[Slot, None] = {}
+        self.passes_reduced = 0
+        """How many reductions have carried the gradients of some rank's backward pass."""
+        self.leader: tuple[int, int] | None = None
+        """If the last of those came too late for some ranks: its number, and a timely member."""
+        self._keys: weakref.WeakKeyDictionary[Slot, str] = weakref.WeakKeyDictionary()
+        self._slots: weakref.WeakValueDictionary[str, Slot] = weakref.WeakValueDictionary()
+        self._names: Counter[str] = Counter()
+        self._steps: Counter[int] = Counter()  # by joins so far, after each of which ranks differ
+
+    @classmethod
+    def of(cls, group: Group) -> Pool:
+        shared = runtime.current().shared
+        if (cls, group.key) not in shared:
+            shared[cls, group.key] = cls(group)
+        pool: Pool = shared[cls, group.key]
+        return pool
+
+    def enrol(self, slot: Slot, name: str) -> None:
+        if slot not in self._keys:
+            self._names[name] += 1
+            count = self._names[name]
+            key = self._keys[slot] = name if count == 1 else f"{name} (in optimizer {count})"
+            self._slots[key] = slot
+
+    def count_step(self) -> None:
+        self._steps[self.group.joins] += 1
+
+    def reduce(self, more: Iterable[Slot] = (), late: bool = False) -> None:
+        slots = {self._keys[s]: s for s in (*self.unreduced, *more) if s.grad is not None}
+
+        def supply(key: str, zero: Gradient) -> Gradient | None:
+            if (slot := self._slots.get(key)) is None or not slot.is_alive:
+                return None
+            slots[key] = slot
+            return slot.supply(zero)
+
+        steps = self._steps[self.group.joins]
+        with torch.no_grad():
+            own = {key: slot.pack() for key, slot in slots.items()}
+            remark = _Remark(bool(self.unreduced), late, self._checksum(own, steps))
+            collective = Gradients(self.group, "gradients", own, supply, steps, tuple(remark))
+            collective.note = f" of step {steps + 1}"
+            results: dict[str, Gradient] = collective.run()
+            self.unreduced.clear()
+            count = collective.contributors
+            weights: dict[int, float] = {Sum: count, Average: count / self.group.size}
+            for key, gradient in results.items():
+                slots[key].unpack(gradient, weights.get(gradient.reduction.op, 1))
+        self._heed({member: _Remark(*each) for member, each in collective.remarks.items()}, steps)
+
+    def follow(self, leader: int, slots: list[Slot], remark: bool) -> bool:
+        """Give all ranks the leader's gradients, and return its remark."""
+        leading = self.group.index == leader
+        own = {self._keys[s]: s.export() for s in slots if leading and s.grad is not None}
+        collective = Gradients(self.group, "final gradients", own, remark=remark)
+        results = collective.run()
+        for slot in () if leading else slots:
+            slot.adopt(results.get(self._keys[slot]))
+        return bool(collective.remarks.get(leader))
+
+    def _checksum(self, gradients: dict[str, Gradient], steps: int) -> tuple[int, int] | None:
+        if not replicas.is_checksum_due(self.group, steps):
+            return None
+        # On a GPU, sparse updates are added in no fixed order, so their bits may differ.
+        keys = sorted(key for key, gradient in gradients.items() if gradient.indices is None)
+        return replicas.checksums(keys, (bridge.read(self._slots[key].parameter) for key in keys))
+
+    def _heed(self, remarks: dict[int, _Remark], steps: int) -> None:
+        if any(remark.from_autograd for remark in remarks.values()):
+            self.passes_reduced += 1
+            timely = [member for member, remark in remarks.items() if not remark.late]
+            mixed = 0 < len(timely) < len(remarks)
+            self.leader = (self.passes_reduced, min(timely)) if mixed else None
+        replicas.compare([r.checksum for r in remarks.values() if r.checksum], steps)
