@@ -51,11 +51,23 @@ def execute(
         for each in fused:
             yield each, each.targets
     for collective, match in others:
-        try:
-            outcome = collective.execute(transport, match.particulars)
-        except MismatchError as error:
-            outcome = error
-        yield collective, outcome
+        yield collective, _outcome(transport, collective, match.particulars)
+
+
+def execute_agreed(group: Group, transport: Transport, collective: Collective) -> Any:
+    """Run one operation that every member has requested in the very same words."""
+    collective.started = True
+    if isinstance(collective, Allreduce):
+        reduce_together(transport, group, collective.work)
+        return collective.targets
+    return _outcome(transport, collective, dict.fromkeys(range(group.size), collective.particular))
+
+
+def _outcome(transport: Transport, collective: Collective, particulars: dict[int, Any]) -> Any:
+    try:
+        return collective.execute(transport, particulars)
+    except MismatchError as error:
+        return error
 
 
 def _agree(group: Group, match: Match, collective: Collective | None) -> Collective:

@@ -19,7 +19,7 @@ import numpy as np
 from hvrun._control.link import Link
 from hvrun._engine import execution
 from hvrun._engine.collective import Collective
-from hvrun._engine.matching import JOIN, Matcher
+from hvrun._engine.matching import JOIN, Matcher, Request
 from hvrun._engine.timeline import Timeline
 from hvrun._errors import HorovodInternalError, MismatchError, PeerError
 from hvrun._transport import choice
@@ -187,26 +187,33 @@ class Group:
             unsent, self._unsent = self._unsent, []
         requests = [(each.name, (each.device, each.terms), each.particular) for each in unsent]
         message = marshal.dumps(requests, 2)  # the last version in which equal values look alike
-        everyones = [
-            requests if other == message else marshal.loads(other)
-            for other in transport.exchange(message)
-        ]
-        timeline = self._timeline if self._timeline.is_open else None
-        matches = self._matcher.advance(everyones)
-        if timeline:
-            timeline.record_round(self.key, self.ranks, everyones, matches)
-        if matches:
-            for collective, outcome in execution.execute(self, transport, matches, self.pending):
-                if timeline and collective.name:
-                    timeline.record_end(self.key, collective)
-                self._complete(collective, outcome)
-            self.progressed = time.monotonic()
+        messages = transport.exchange(message)
+        # All ask for the same one thing, as they usually do. That can't touch what is unmatched.
+        in_unison = len(unsent) == 1 and messages.count(message) == self.size
+        if in_unison and unsent[0].kind != JOIN and not self._timeline.is_open:
+            self._complete(unsent[0], execution.execute_agreed(self, transport, unsent[0]))
+            self.progressed, busy = time.monotonic(), True
+        else:
+            everyones = [requests if m == message else marshal.loads(m) for m in messages]
+            self._match_and_execute(transport, everyones)
+            busy = any(everyones)
         self.rounds += 1
-        if any(everyones):
+        if busy:
             self._pause = 0.0
         else:  # everyone waits, and for different things
             self._pause = min(max(2 * self._pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             self._check()
+
+    def _match_and_execute(self, transport: Transport, everyones: list[list[Request]]) -> None:
+        timeline = self._timeline if self._timeline.is_open else None
+        matches = self._matcher.advance(everyones)
+        if timeline:
+            timeline.record_round(self.key, self.ranks, everyones, matches)
+        for collective, outcome in execution.execute(self, transport, matches, self.pending):
+            if timeline and collective.name:
+                timeline.record_end(self.key, collective)
+            self._complete(collective, outcome)
+            self.progressed = time.monotonic()
 
     def _complete(self, collective: Collective, outcome: Any) -> None:
         if self.pending.get(collective.name) is not collective:

@@ -37,9 +37,13 @@ def check_reduction(group: Group, reduction: Reduction, arrays: Iterable[Array] 
 
 
 def reduce_together(
-    transport: Transport, group: Group, work: Iterable[tuple[Array, Array, Reduction]]
+    transport: Transport, group: Group, work: Sequence[tuple[Array, Array, Reduction]]
 ) -> None:
     """Reduce each source into its target, with one call for all that are of one kind."""
+    if len(work) == 1 and work[0][2].op != Adasum:
+        source, target, reduction = work[0]
+        transport.allreduce([source.ravel()], [target.ravel()], reduction)
+        return
     batches: dict[tuple[Reduction, str], tuple[list[Array], list[Array]]]
     batches = defaultdict(lambda: ([], []))
     for source, target, reduction in work:
