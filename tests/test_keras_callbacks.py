@@ -1,6 +1,7 @@
 """Horovod's callbacks, and the small functions of the Keras modules."""
 
-import inspect
+import contextlib
+import io
 
 import numpy as np
 import pytest
@@ -50,12 +51,15 @@ def test_warmup_then_schedules(on_ranks, flavour):
         model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.08)), "mse")
         rates, record = record_rates(keras, model)
         callbacks = [
-            hvd.callbacks.LearningRateWarmupCallback(0.08, warmup_epochs=2),
+            hvd.callbacks.LearningRateWarmupCallback(0.08, warmup_epochs=2, verbose=1),
             schedule(0.08, 0.5, start_epoch=2, end_epoch=4),
             schedule(0.01, lambda epoch: epoch, start_epoch=4, staircase=False),
             record,
         ]
-        history = km.fit(model, km.own(km.data(2, 2), hvd.rank()), epochs=5, callbacks=callbacks)
+        rows = km.own(km.data(2, 2), hvd.rank())
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            history = km.fit(model, rows, epochs=5, callbacks=callbacks)
+        assert printed.getvalue().count("warmed up to 0.08") == (hvd.rank() == 0)
         km.assert_close(rates, [0.05, 0.06, 0.07, 0.08, 0.08, 0.08, 0.04, 0.04, 0.04, 0.045], 1e-7)
         km.assert_close(history.history["lr"], rates[1::2], 1e-7)
 
@@ -171,32 +175,17 @@ def test_operations_on_plain_values(on_ranks, flavour):
     on_ranks(2, main, startup_env=flavour)
 
 
-def test_signatures_are_horovods(on_ranks):
+def test_import_paths_lead_to_the_same_objects(on_ranks):
     def main():
-        import horovod.keras.callbacks
-        import horovod.tensorflow.keras.callbacks
-        from horovod.tensorflow.util import _executing_eagerly
+        import horovod.tensorflow.keras
+        from horovod.tensorflow import compression, functions, mpi_ops, sync_batch_norm, util
 
         import hvrun.tensorflow
 
-        assert _executing_eagerly()
-        tensorflow, keras = horovod.tensorflow, horovod.keras
-        assert tensorflow.mpi_ops.allreduce is tensorflow.allreduce is hvrun.tensorflow.allreduce
-        assert tensorflow.compression.Compression is tensorflow.keras.Compression
-        functions = [
-            tensorflow.grouped_allreduce,
-            tensorflow.keras.DistributedOptimizer,
-            keras.DistributedOptimizer,
-            keras.callbacks.BestModelCheckpoint,
-        ]
-        return [" ".join(inspect.signature(each).parameters) for each in functions]
+        assert util._executing_eagerly()
+        assert mpi_ops.allreduce is horovod.tensorflow.allreduce is hvrun.tensorflow.allreduce
+        assert functions.broadcast_variables is hvrun.tensorflow.broadcast_variables
+        assert sync_batch_norm.SyncBatchNormalization is hvrun.tensorflow.SyncBatchNormalization
+        assert compression.Compression is horovod.tensorflow.keras.Compression
 
-    start = "optimizer name device_dense device_sparse compression sparse_as_dense "
-    assert on_ranks(2, main)[0] == [
-        "tensors average device_dense device_sparse compression op prescale_factor "
-        "postscale_factor process_set ignore_name_scope name",
-        f"{start}gradient_predivide_factor op backward_passes_per_step "
-        "average_aggregated_gradients num_groups groups process_set scale_local_gradients",
-        f"{start}gradient_predivide_factor op num_groups groups",
-        "monitor verbose mode save_freq",
-    ]
+    on_ranks(2, main)

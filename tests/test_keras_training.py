@@ -427,3 +427,38 @@ assert int(model.optimizer.iterations.numpy()) == 1
     (tmp_path / "job.py").write_text(script)
     done = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@flavours()
+def test_replicas_that_drift_apart_get_a_warning(on_ranks, flavour):
+    def main():
+        keras, hvd = km.modules()
+        model = km.dense()
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1 / (1 + hvd.rank()))), "mse")
+        with pytest.warns(UserWarning, match="weights differ after 4 steps"):
+            km.fit(model, km.own(km.data(6, 2), hvd.rank()))
+
+    on_ranks(2, main, startup_env=flavour)
+
+
+@flavours("tf_keras")
+def test_lookup_tables_and_local_statistics_are_not_broadcast(on_ranks, flavour):
+    def main():
+        keras, hvd = km.modules()
+        lookup = keras.layers.IntegerLookup(output_mode="one_hot")
+        lookup.adapt(np.arange(2))
+        own = keras.layers.BatchNormalization(momentum=0.0)
+        model = keras.Sequential(
+            [keras.Input((1,), dtype="int64"), lookup, own, keras.layers.Dense(1)]
+        )
+        model.compile(
+            hvd.PartialDistributedOptimizer(keras.optimizers.SGD(0.1), local_layers=own), "mse"
+        )
+        callbacks = [
+            hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+            keras.callbacks.EarlyStopping("loss", restore_best_weights=True),
+        ]
+        km.fit(model, (np.full((4, 1), hvd.rank()), np.zeros((4, 1))), callbacks=callbacks)
+        return int(np.argmax(own.moving_mean))
+
+    assert len(set(on_ranks(2, main, startup_env=flavour))) == 2

@@ -238,6 +238,24 @@ def test_errors_have_their_types_and_leave_the_job_usable(on_ranks, mode):
     on_ranks(2, main)
 
 
+def test_a_name_that_is_still_pending(on_ranks):
+    def main():
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        import hvrun.numpy
+
+        if hvd.rank() == 0:
+            handle = hvrun.numpy.allreduce_async(np.float32(1), name="loss")
+            with pytest.raises(tf.errors.InvalidArgumentError, match="Duplicate name"):
+                hvd.allreduce(1.0, name="loss")
+        hvrun.numpy.barrier()
+        mean = hvd.allreduce(3.0, name="loss") if hvd.rank() else hvrun.numpy.synchronize(handle)
+        return float(mean)
+
+    assert on_ranks(2, main) == [2, 2]
+
+
 @modes
 def test_process_sets(on_ranks, mode):
     def main():
@@ -345,6 +363,40 @@ def test_loops_branches_and_nested_functions(on_ranks):
 
         assert run(tf.constant(30)) == 2 * sum(range(30))
         assert [int(counter) for counter in counters] == [30, 120]
+
+    on_ranks(2, main)
+
+
+def test_a_functions_operation_is_kept_apart_from_its_callers(on_ranks):
+    def main():
+        import time
+
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        def late(value, rank):
+            pause = 0.2 * (hvd.rank() == rank)
+            return tf.numpy_function(lambda: time.sleep(pause) or np.int32(value), [], tf.int32)
+
+        inner = tf.function(lambda y: hvd.allreduce(y, op=hvd.Sum))
+        inner(tf.constant(0))
+        outer = tf.function(lambda: (hvd.allreduce(late(1, 0), op=hvd.Sum), inner(late(100, 1))))
+        both = tf.function(lambda x, y: (hvd.allreduce(x, op=hvd.Sum), inner(y)))
+        for _ in range(20):
+            assert both(tf.constant(1), tf.constant(100)) == (2, 200)
+        assert outer() == (2, 200)
+
+    on_ranks(2, main)
+
+
+def test_a_graph_that_only_one_rank_runs_is_a_deadlock(on_ranks):
+    def main():
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        metrics = tf.function(lambda: [hvd.allreduce(1.0, name=n) for n in ("loss", "accuracy")])
+        with pytest.raises(tf.errors.UnknownError, match="none can go on"):
+            hvd.allreduce(1.0, name="step") if hvd.rank() else tf.function(lambda: metrics())()
 
     on_ranks(2, main)
 

@@ -372,3 +372,57 @@ def test_bad_tapes(on_ranks):
             tape.gradient(loss, [weight])
 
     on_ranks(2, main)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_reduced_gradient_can_be_differentiated(on_ranks, compiled):
+    def main():
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        weight = tf.Variable(2.0)
+
+        def penalized():
+            with tf.GradientTape() as outer:
+                with tf.GradientTape() as inner:
+                    loss = weight**3 * (hvd.rank() + 0.5)
+                [slope] = hvd.DistributedGradientTape(inner).gradient(loss, [weight])
+                total = weight + slope * slope
+            return hvd.DistributedGradientTape(outer).gradient(total, [weight])[0]
+
+        return float((tf.function(penalized) if compiled else penalized)())
+
+    assert on_ranks(2, main) == [289, 289]
+
+
+def test_a_local_gradient_is_scaled_once(on_ranks):
+    def main():
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        keras, _ = km.modules()
+        layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        optimizer = km.modules()[1].PartialDistributedOptimizer(
+            keras.optimizers.SGD(1.0), local_layers=layer
+        )
+        with tf.GradientTape() as tape:
+            loss = layer(tf.ones((1, 1)))
+        tape = hvd.PartialDistributedGradientTape(tape, local_layers=layer)
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+        return layer.get_weights()[0].item()
+
+    assert on_ranks(2, main) == [-0.5, -0.5]
+
+
+def test_ranks_that_list_different_layers_are_warned(on_ranks):
+    def main():
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+
+        head = km.modules()[0].layers.Dense(1, name=f"head_{hvd.rank() + 1}")
+        with tf.GradientTape() as tape:
+            loss = head(tf.ones((1, 1)))
+        with pytest.warns(UserWarning, match="with a gradient of None"):
+            hvd.DistributedGradientTape(tape).gradient(loss, head.weights)
+
+    on_ranks(2, main)

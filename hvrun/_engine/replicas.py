@@ -13,7 +13,7 @@ from hvrun._engine import runtime
 from hvrun._engine.collective import flat_bytes
 from hvrun._engine.group import Group
 from hvrun._engine.reductions import Allreduce
-from hvrun._engine.transfers import Broadcast
+from hvrun._engine.transfers import Allgather, Broadcast
 from hvrun._transport.arithmetic import Array, Max, Reduction
 
 _WARNED = "replicas.warned"
@@ -67,6 +67,12 @@ def compare(everyones: Sequence[tuple[int, int]], steps: int) -> None:
             "Something changes the weights, the reduced gradients or the learning rate on some "
             "ranks only. HVRUN_SYNC_REPLICAS=0 turns this check off."
         )
+
+
+def recheck(group: Group, weights: Iterable[Array], steps: int) -> None:
+    """Like `compare`, for callers that can't send their checksums along with the gradients."""
+    [digests] = Allgather(group, "replicas", [np.array([_crc(weights)])]).run()
+    compare([(0, int(digest)) for digest in digests], steps)
 
 
 def _crc(arrays: Iterable[Array]) -> int:

@@ -45,6 +45,7 @@ class Tally(NamedTuple):
 class Outcome(NamedTuple):
     gradients: dict[str, Gradient]
     all_stepped: bool
+    same_step: bool = False
 
 
 def exchange(
@@ -53,6 +54,7 @@ def exchange(
     supply: Supply = lambda key, zero: None,
     note: str = "",
     unordered_name: str | None = None,
+    step: int | None = None,
 ) -> Outcome:
     """Reduce the gradients that `make` returns. It is called again for each attempt."""
     _finish_earlier_vote(group, unless_wanted=False)
@@ -62,11 +64,13 @@ def exchange(
             unordered_name or _NAME,
             make(),
             lambda key, zero: zero if key == _VOTES else supply(key, zero),
+            remark=step,
         )
         collective.note, collective.concurrent = note, unordered_name is not None
         gradients = collective.run()
         if (votes := gradients.pop(_VOTES, None)) is None:
-            return Outcome(gradients, collective.contributors == group.size)
+            same_step = set(collective.remarks.values()) == {step}
+            return Outcome(gradients, collective.contributors == group.size, same_step)
         if Vote.STOP in votes.values.tolist():  # that rank adds zeros until this one can stop too
             if fits:
                 fits[-1].stopped_by_peer = fits[-1].model.stop_training = True

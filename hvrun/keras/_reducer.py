@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvrun._engine import options
+from hvrun._engine import options, replicas
 from hvrun._engine.collective import flat_bytes
 from hvrun._engine.compression import NoneCompressor
 from hvrun._engine.gradients import Gradient
@@ -24,13 +24,14 @@ from hvrun.keras._backend import Backend, Part, Parts
 from hvrun.keras._exchange import Outcome, exchange
 from hvrun.keras._library import library_of
 from hvrun.keras._progress import fits, ledger, warn_once
-from hvrun.keras._variables import as_list, identity
+from hvrun.keras._variables import as_list, identity, model_weights
 
 _ALIGNMENT = 64
 _WORTH_ALIGNING = 1 << 16
 _BY_POSITION = (
     "The ranks' variables have different names, so their gradients are paired by position. "
-    "That is right only if all ranks list the same variables in the same order."
+    "That is right only if all ranks list the same variables in the same order. So list those "
+    "that a rank doesn't use too, with a gradient of None."
 )
 _STATIC_NONE = (
     "In a tf.function, a gradient that is None on one rank must be None on all. Replace it by "
@@ -80,10 +81,10 @@ class Reducer:
         self._local: dict[Hashable, Any] = {}  # holds them, so that no identity is used again
         self._local_layers: list[Any] = []
         self._compression = compression
-        self._reduction = options.gradient_reduction(op, gradient_predivide_factor)
+        self.reduction = options.gradient_reduction(op, gradient_predivide_factor)
         self._scale_local = scale_local_gradients
         self._for_tape = for_tape
-        self._steps = 0
+        self.steps = 0
 
     @property
     def has_peers(self) -> bool:
@@ -102,7 +103,7 @@ class Reducer:
 
     def find_local_weights(self) -> None:
         for layer in self._local_layers:
-            for weight in layer.trainable_weights:
+            for weight in model_weights(layer):
                 self.keep_local(weight)
 
     def is_local(self, variable: Any) -> bool:
@@ -111,7 +112,7 @@ class Reducer:
     def reduce(
         self, gradients: Sequence[Any], sources: Sequence[Any], applying: bool = False
     ) -> tuple[list[Any], Any]:
-        """Return the gradients, and whether this is the first step and every rank has taken it.
+        """Return the gradients, and whether all ranks are now to compare their weights.
 
         When `applying`, those that a tape has dealt with already are left as they are.
         """
@@ -123,7 +124,7 @@ class Reducer:
             results = [None if g is None else backend.densify(g) for g in results]
         shared = [i for i, source in enumerate(sources) if not self.is_local(source)]
         own, variables = [results[i] for i in shared], [sources[i] for i in shared]
-        if self._reduction.op not in (Average, Sum) and any(map(backend.is_sparse, own)):
+        if self.reduction.op not in (Average, Sum) and any(map(backend.is_sparse, own)):
             raise NotImplementedError(
                 "Sparse gradients need op=Average, op=Sum or sparse_as_dense."
             )
@@ -138,7 +139,7 @@ class Reducer:
             unordered_name=backend.unordered_name(),
         )
         packed = [self._compress(gradient) for gradient in own]
-        (size, first), reduced = backend.on_host(
+        (divisor, compare), reduced = backend.on_host(
             functools.partial(self._on_host, call), 2, [g for g, _ in packed], variables
         )
         for i, gradient, (given, context) in zip(shared, reduced, packed, strict=True):
@@ -147,9 +148,9 @@ class Reducer:
             results[i] = self._decompress(gradient, context)
         for i in set(range(len(results))).difference(shared) if self._scale_local else ():
             if (gradient := results[i]) is not None:
-                scaled = backend.multiply(backend.values(gradient), 1 / size)
+                scaled = backend.multiply(backend.values(gradient), 1 / divisor)
                 results[i] = backend.with_values(gradient, scaled)
-        return results, first
+        return results, compare
 
     def _compress(self, gradient: Any) -> tuple[Any, Any]:
         if gradient is None or self._compression is NoneCompressor:
@@ -168,8 +169,12 @@ class Reducer:
         if self._for_tape:
             step = book.tape_steps = book.tape_steps + 1
         else:
-            step = self._steps = self._steps + 1
+            step = self.steps = self.steps + 1
         note = f" at step {step}"
+        divisor = group.size  # of the local gradients, unless a tape has dealt with them
+        if call.applying and call.local and call.local <= book.local:
+            book.local -= call.local
+            divisor = 1
         settled = _settled(group, call, parts, note) if call.applying else set()
         if not call.applying:
             book.reduced.update(call.identities)
@@ -182,12 +187,13 @@ class Reducer:
         results = list(parts)
         todo = [i for i in range(len(parts)) if i not in settled]
         if settled and not todo:
-            return [group.size, False], results
+            return [divisor, False], results
         keys, outcome = self._pair_and_exchange(group, call, parts, todo, note)
         for key, i in keys.items():
             if gradient := outcome.gradients.get(key):
                 results[i] = Part(gradient.values, gradient.indices)
-        return [group.size, step == 1 and outcome.all_stepped and not settled], results
+        due = step == 1 or (outcome.same_step and replicas.is_checksum_due(group, step - 1))
+        return [divisor, due and outcome.all_stepped and not settled], results
 
     def _pair_and_exchange(
         self, group: Group, call: _Call, parts: Parts, todo: list[int], note: str
@@ -202,7 +208,7 @@ class Reducer:
             except MismatchError as error:
                 first = first or error
                 continue
-            if first and pairing is Pairing.POSITIONS:
+            if first and (pairing is Pairing.POSITIONS or not _covers_fitted_model(call)):
                 warn_once(_BY_POSITION)
             self.pairing = pairing
             return keys, outcome
@@ -223,12 +229,18 @@ class Reducer:
                 zero if tuple(call.shapes[keys[key]])[skip:] == zero.values.shape[skip:] else None
             )
 
-        return exchange(group, make, supply, note, call.unordered_name)
+        return exchange(group, make, supply, note, call.unordered_name, self.steps)
 
     def _own(self, part: Part) -> Gradient:
         if part.indices is None:
-            return Gradient(_empty_like(part.values), self._reduction, source=part.values)
-        return Gradient(part.values, self._reduction, part.indices.astype(np.int64, copy=False))
+            return Gradient(_empty_like(part.values), self.reduction, source=part.values)
+        return Gradient(part.values, self.reduction, part.indices.astype(np.int64, copy=False))
+
+
+def _covers_fitted_model(call: _Call) -> bool:
+    """If so, names that differ only in their numbers can't be those of different layers."""
+    listed = {*call.identities, *call.local}
+    return bool(fits) and all(identity(w) in listed for w in fits[-1].model.trainable_weights)
 
 
 def _settled(group: Group, call: _Call, parts: Parts, note: str) -> set[int]:

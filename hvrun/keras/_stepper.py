@@ -119,12 +119,15 @@ class Stepper:
         return self._accumulator.add(gradients, variables)
 
     def _reduce(self, gradients: list[Any], variables: Sequence[Any], applying: bool) -> list[Any]:
-        reduced, first = self.reducer.reduce(gradients, variables, applying)
+        reduced, compare = self.reducer.reduce(gradients, variables, applying)
         shared = [variable for variable in variables if not self.reducer.is_local(variable)]
-        self.backend.rewrite_if(first, shared, self._equalize)
+        self.backend.rewrite_if(compare, shared, self._equalize)
         return reduced
 
     def _equalize(self, weights: list[Array]) -> list[Array]:
+        if self.reducer.steps > 1:
+            replicas.recheck(group_of(self.reducer.process_set), weights, self.reducer.steps - 1)
+            return []
         # After a join, a rank that had no data is at its first step while the others are not.
         if runtime.current().world.joins != self._joins or (fits and fits[-1].broadcast_due):
             return []

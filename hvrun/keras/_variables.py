@@ -27,7 +27,8 @@ def as_list(value: Any) -> list[Any]:
 def model_weights(model: Any) -> list[Any]:
     """Seed states and metrics are left out, as each rank should have its own."""
     try:
-        return list(model.weights)
+        # tf_keras also lists the tables of lookup layers, which are no variables.
+        return [weight for weight in model.weights if hasattr(weight, "assign")]
     except ValueError:  # tf_keras, before the model is built
         return []
 

@@ -15,6 +15,7 @@ from hvrun._engine.reductions import Allreduce, Reducescatter
 from hvrun._engine.transfers import Allgather, Alltoall, Broadcast
 from hvrun._transport.arithmetic import Array, Reduction
 from hvrun.tensorflow import _host
+from hvrun.tensorflow._notes import current_notes
 
 Tensors = list[Any]
 _Build = Callable[[Group, str | None, list[Array]], Collective]
@@ -132,12 +133,12 @@ def _run(
 ) -> Tensors:
     """`extras` follow the tensors' arrays. Outputs beyond one for each tensor are int32."""
     in_graph = not tf.executing_eagerly()
+    notes = current_notes() if in_graph else None
     dtypes = [tensor.dtype for tensor in tensors] + [tf.int32] * (len(shapes) - len(tensors))
 
     def on_host(arrays: list[Array]) -> list[Array]:
-        collective = build(group_of(members), name, arrays)
-        collective.concurrent = in_graph
-        results: list[Array] = collective.run()
+        collective = build(group_of(members), notes.final_name(name) if notes else name, arrays)
+        results: list[Array] = notes.run(collective) if notes else collective.run()
         return results
 
     def forward(inputs: Sequence[Any]) -> Tensors:

@@ -7,9 +7,7 @@ program's order, which all ranks share. `aside` waits on a thread of its own, an
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +18,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from hvrun._transport.arithmetic import BFLOAT16, Array
 from hvrun.keras._progress import fits
 from hvrun.tensorflow import _errors
+from hvrun.tensorflow._notes import MARK, current_notes
 
 Function = Callable[[list[Array]], Sequence[Array]]
 _XLA = (
@@ -27,16 +26,6 @@ _XLA = (
     "or move the operation out of the compiled function. The forward pass can stay compiled, in "
     "a tf.function(jit_compile=True) of its own."
 )
-
-
-@dataclasses.dataclass
-class _Notes:
-    """What has been added to one graph."""
-
-    names: Counter[str] = dataclasses.field(default_factory=Counter)
-    functions: list[Any] = dataclasses.field(default_factory=list)  # which must outlive it
-    unordered: list[Any] = dataclasses.field(default_factory=list)
-    fence: list[Any] = dataclasses.field(default_factory=list)
 
 
 def is_v1_graph() -> bool:
@@ -53,8 +42,8 @@ def operation_name(name: str | None, kind: str, ignore_name_scope: bool = False)
     if tf.executing_eagerly():
         return name
     scope = "" if ignore_name_scope else tf.compat.v1.get_default_graph().get_name_scope()
-    full = "/".join(filter(None, [scope, name or f"Horovod{kind}"]))
-    names = _notes().names
+    full = "/".join(filter(None, [scope, name or f"{MARK}{kind}"]))
+    names = current_notes().names
     names[full] += 1
     return full if names[full] == 1 else f"{full} ({names[full]})"
 
@@ -66,7 +55,7 @@ def in_turn(
     if tf.executing_eagerly() or is_v1_graph():  # nothing orders the operations of a session
         return aside(function, inputs, dtypes)
     _refuse_xla()
-    notes, turn = _notes(), _turn()
+    notes, turn = current_notes(), _turn()
     # TensorFlow orders the users of one variable, even across branches and nested functions.
     with tf.device("CPU:0"):
         with tf.control_dependencies([turn.read_value(), *(notes.unordered if fence else [])]):
@@ -83,7 +72,7 @@ def aside(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) -> l
             results = function([to_array(tensor) for tensor in inputs])
         return [tf.convert_to_tensor(a) for a in _cast(results, dtypes)]
     _refuse_xla()
-    graph, notes = tf.compat.v1.get_default_graph(), _notes()
+    graph, notes = tf.compat.v1.get_default_graph(), current_notes()
     if not (notes.unordered or is_v1_graph()):
         _turn().assign(0, read_value=False)  # so that no two calls of this graph overlap
     inputs = list(inputs) or [tf.constant(0)]
@@ -112,14 +101,6 @@ def aside(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) -> l
             manager.run_independently(operation)
     notes.unordered.append(code)
     return checked
-
-
-def _notes() -> _Notes:
-    graph = tf.compat.v1.get_default_graph()
-    if not hasattr(graph, "_hvrun_notes"):
-        graph._hvrun_notes = _Notes()
-    notes: _Notes = graph._hvrun_notes
-    return notes
 
 
 @functools.cache
@@ -155,7 +136,7 @@ def _python(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) ->
             return [np.int32(error.error_code), error.message.encode(), *nothing]
         return [np.int32(0), b"", *_cast(results, dtypes)]
 
-    return list(tf.numpy_function(guarded, inputs, [tf.int32, tf.string, *dtypes], name="Horovod"))
+    return list(tf.numpy_function(guarded, inputs, [tf.int32, tf.string, *dtypes], name=MARK))
 
 
 def _checked(code: Any, message: Any, outputs: list[Any]) -> list[Any]:

@@ -6,11 +6,13 @@ import functools
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record
 
 from hvrun._engine import options
 from hvrun._engine.process_sets import ProcessSet, global_process_set
 from hvrun._transport.arithmetic import Average
 from hvrun.keras._reducer import Pairing, Reducer
+from hvrun.tensorflow import _collectives, _host
 from hvrun.tensorflow._backend import backend
 from hvrun.tensorflow._compression import Compression
 from hvrun.tensorflow._operations import untraced
@@ -108,7 +110,7 @@ class _Distributed:
         own = self._plain.gradient(target, flat, output_gradients, **options)
         self._reducer.pairing = Pairing.POSITIONS if use_generic_names else Pairing.NAMES
         reduced, _ = self._reducer.reduce(own, flat)
-        packed = tf.nest.pack_sequence_as(sources, reduced)
+        packed = tf.nest.pack_sequence_as(sources, self._differentiable(own, reduced, flat))
         return list(packed) if type(packed) is tuple else packed
 
     @untraced
@@ -132,6 +134,34 @@ class _Distributed:
     def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
         """Return this rank's own."""
         return self._plain.batch_jacobian(*args, **kwargs)
+
+    def _differentiable(self, own: list[Any], reduced: list[Any], sources: list[Any]) -> list[Any]:
+        """Let an outer tape see the reduction as an allreduce, as gradient penalties need."""
+        reducer = self._reducer
+        if not reducer.has_peers or (tf.executing_eagerly() and not could_possibly_record()):
+            return reduced
+        dense = [
+            i
+            for i, source in enumerate(sources)
+            if isinstance(own[i], tf.Tensor) and not reducer.is_local(source)
+        ]
+
+        @tf.custom_gradient
+        def connect(*inputs: Any) -> tuple[list[Any], Any]:
+            def gradient(*upstream: Any) -> list[Any]:
+                parts = [
+                    tf.zeros_like(x) if g is None else tf.convert_to_tensor(g)
+                    for g, x in zip(upstream, inputs, strict=True)
+                ]
+                name = _host.operation_name(None, "TapeGradient")
+                return _collectives.allreduce(reducer.process_set, name, parts, reducer.reduction)
+
+            return [tf.stop_gradient(reduced[i]) for i in dense], gradient
+
+        connected = (
+            dict(zip(dense, connect(*(own[i] for i in dense)), strict=True)) if dense else {}
+        )
+        return [connected.get(i, gradient) for i, gradient in enumerate(reduced)]
 
 
 @functools.cache
