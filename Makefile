@@ -5,7 +5,7 @@ DEV := .venv
 # PyPI's torch brings several GB of CUDA libraries. Take PyTorch's own CPU build, unless pip has
 # been told where to look.
 TORCH ?= torch==2.13.0
-TORCH_INDEX ?= $(shell $(DEV)/bin/pip config list | grep -qE 'index-url|find-links' \
+TORCH_INDEX ?= $(shell $(DEV)/bin/pip config list | grep -E 'index-url|find-links' >/dev/null \
 	|| echo --index-url https://download.pytorch.org/whl/cpu)
 
 .PHONY: demo test lint benchmark clean
@@ -14,7 +14,7 @@ demo: $(DEMO)/ready
 	TF_CPP_MIN_LOG_LEVEL=2 $(DEMO)/bin/python examples/train_keras.py --np -2 --epochs 5
 
 test: $(DEV)/ready
-	$(DEV)/bin/python -m pytest $(ARGS)
+	$(DEV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check .

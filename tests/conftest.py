@@ -12,6 +12,7 @@ from support.pool import Pool
 os.environ[leaks.MARK] = secrets.token_hex(8)
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")  # short-lived JVMs
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
     os.environ.pop(name, None)
@@ -93,6 +94,14 @@ def everywhere(request, on_ranks):
 
     everywhere.size = size
     return everywhere
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Make two lanes for pytest-xdist, so that only one of them starts the ranks for Keras."""
+    for item in items:
+        heavy = item.path.name.startswith(("test_examples", "test_keras", "test_tensorflow"))
+        item.add_marker(pytest.mark.xdist_group("keras" if heavy else "core"))
 
 
 def pytest_runtest_setup(item):
