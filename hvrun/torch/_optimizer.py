@@ -154,6 +154,7 @@ class _Distributed(torch.optim.Optimizer):
         self._overflowed_late = False
         if (reducer := self._reducer) and reducer.passes and not self._skipping:
             early = reducer.passes < reducer.passes_per_step
+            self._synchronized = False  # left over from a step that GradScaler skipped
             reducer.flush(stepping=True)
             self._overflowed_late = early and reducer.has_overflowed()
         return bool(vars(self).get("_step_supports_amp_scaling", False))

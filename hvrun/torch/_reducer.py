@@ -109,6 +109,7 @@ class Reducer:
     def _count_pass(self) -> bool:
         """Return whether the gradients are due."""
         self.passes += 1
+        self._flushed = False
         if self._failure and self._failure[1] != self._weights_version():
             raise PeerError(self._failure[0])  # it is training after all, by some other way
         return self._every_pass or self.passes >= self.passes_per_step
