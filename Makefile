@@ -1,6 +1,8 @@
 PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
+# Few of the frameworks' modules are ever imported, and compiling them all takes minutes.
+PIP_OPTIONS := --quiet --no-compile
 
 # PyPI's torch brings several GB of CUDA libraries. Take PyTorch's own CPU build, unless pip has
 # been told where to look.
@@ -23,7 +25,7 @@ lint: $(DEV)/ready
 	$(DEV)/bin/lint-imports
 
 benchmark: $(DEV)/ready
-	$(DEV)/bin/pip install --quiet --editable '.[benchmarks]'
+	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[benchmarks]'
 	$(DEV)/bin/python benchmarks/allreduce.py
 
 clean:
@@ -31,13 +33,13 @@ clean:
 
 $(DEMO)/ready: setup.cfg
 	$(PYTHON) -m venv $(DEMO)
-	$(DEMO)/bin/pip install --quiet --editable '.[tensorflow,examples]'
+	$(DEMO)/bin/pip install $(PIP_OPTIONS) --editable '.[tensorflow,examples]'
 	touch $@
 
 $(DEV)/bin/pip:
 	$(PYTHON) -m venv $(DEV)
 
 $(DEV)/ready: setup.cfg | $(DEV)/bin/pip
-	$(DEV)/bin/pip install --quiet $(TORCH_INDEX) '$(TORCH)'
-	$(DEV)/bin/pip install --quiet --editable '.[torch,tensorflow,spark,examples,test,lint]'
+	$(DEV)/bin/pip install $(PIP_OPTIONS) $(TORCH_INDEX) '$(TORCH)'
+	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[torch,tensorflow,spark,examples,test,lint]'
 	touch $@

@@ -98,9 +98,9 @@ def everywhere(request, on_ranks):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Make two lanes for pytest-xdist, so that only one of them starts the ranks for Keras."""
+    """Make two lanes for pytest-xdist, of about equal length, that need few pools in common."""
     for item in items:
-        heavy = item.path.name.startswith(("test_examples", "test_keras", "test_tensorflow"))
+        heavy = item.path.name.startswith(("test_examples", "test_keras"))
         item.add_marker(pytest.mark.xdist_group("keras" if heavy else "core"))
 
 

@@ -52,7 +52,8 @@ def dense(seed=0, **options):
             keras.Input((3,)),
             keras.layers.Dense(5, "tanh", name="hidden", **options),
             keras.layers.Dense(1, name="head", **options),
-        ]
+        ],
+        name="network",  # Keras' own numbering depends on what earlier tests built on each rank
     )
     return randomized(model, seed)
 
