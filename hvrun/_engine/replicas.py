@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from hvrun._control.messages import Notice
 from hvrun._engine import runtime
 from hvrun._engine.collective import flat_bytes
 from hvrun._engine.group import Group
+from hvrun._engine.notices import warn_once
 from hvrun._engine.reductions import Allreduce
 from hvrun._engine.transfers import Allgather, Broadcast
 from hvrun._transport.arithmetic import Array, Max, Reduction
 
-_WARNED = "replicas.warned"
+_TOPIC = "replicas"
 _LEAD = "The ranks' weights differ at the optimizer's first step"
 _CURE = (
     "Broadcast them before training, with hvd.broadcast_parameters or "
@@ -41,7 +40,7 @@ def synchronize(group: Group, weights: Callable[[], Iterable[Array]]) -> list[Ar
         return None
     root = group.ranks[0]
     outcome = "so they will train different models" if by_user else f"so all now take rank {root}'s"
-    _warn_once(f"{_LEAD}, {outcome}. {_CURE}")
+    warn_once(f"{_LEAD}, {outcome}. {_CURE}", _TOPIC)
     if by_user:
         return None
     values: list[Array] = Broadcast(group, "replicas", list(weights()), root).run()
@@ -62,10 +61,11 @@ def checksums(names: Sequence[str], weights: Iterable[Array]) -> tuple[int, int]
 def compare(everyones: Sequence[tuple[int, int]], steps: int) -> None:
     """Warn if two ranks' checksums cover the same names, and differ."""
     if len(set(everyones)) > len({names for names, _ in everyones}):
-        _warn_once(
+        warn_once(
             f"The ranks' weights differ after {steps} steps, so they train different models. "
             "Something changes the weights, the reduced gradients or the learning rate on some "
-            "ranks only. HVRUN_SYNC_REPLICAS=0 turns this check off."
+            "ranks only. HVRUN_SYNC_REPLICAS=0 turns this check off.",
+            _TOPIC,
         )
 
 
@@ -80,12 +80,3 @@ def _crc(arrays: Iterable[Array]) -> int:
     for array in arrays:
         digest = zlib.crc32(flat_bytes(array).data, digest)
     return digest
-
-
-def _warn_once(text: str) -> None:
-    current = runtime.current()
-    if not current.shared.get(_WARNED):
-        current.shared[_WARNED] = True
-        if current.link:
-            current.link.send(Notice(text))  # the driver may not show the ranks' own output
-        warnings.warn(text, stacklevel=3)

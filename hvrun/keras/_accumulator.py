@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from hvrun._engine.notices import warn_once
 from hvrun._transport import arithmetic
 from hvrun.keras._backend import Backend, Part, Parts
-from hvrun.keras._progress import warn_once
 from hvrun.keras._variables import identity
 
 _DROPPED = (

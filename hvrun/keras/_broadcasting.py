@@ -7,12 +7,13 @@ from typing import Any
 
 from hvrun._engine import runtime
 from hvrun._engine.group import Group
+from hvrun._engine.notices import warn_once
 from hvrun._engine.objects import allgather_object
 from hvrun._engine.transfers import Broadcast
 from hvrun.keras._backend import backend_of
 from hvrun.keras._callback import Callback, Logs
 from hvrun.keras._library import library_of
-from hvrun.keras._progress import fits, warn_once
+from hvrun.keras._progress import fits
 from hvrun.keras._stepper import stepper_of
 from hvrun.keras._variables import (
     as_list,

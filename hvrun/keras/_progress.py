@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
-from hvrun._control.messages import Notice
 from hvrun._engine import runtime
 from hvrun._engine.group import Group
 
@@ -38,7 +36,6 @@ class Ledger:
     local: set[Hashable] = dataclasses.field(default_factory=set)
     """Likewise, those whose gradients a tape has kept local."""
     tape_steps: int = 0
-    warned: set[str] = dataclasses.field(default_factory=set)
 
 
 fits: list[Fit] = []
@@ -51,11 +48,3 @@ def ledger() -> Ledger:
         shared[Ledger] = Ledger()
     found: Ledger = shared[Ledger]
     return found
-
-
-def warn_once(text: str) -> None:
-    if text not in ledger().warned:
-        ledger().warned.add(text)
-        if link := runtime.current().link:
-            link.send(Notice(text))  # the driver may not show the ranks' own output
-        warnings.warn(text, stacklevel=2)

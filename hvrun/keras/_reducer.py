@@ -17,13 +17,14 @@ from hvrun._engine.collective import flat_bytes
 from hvrun._engine.compression import NoneCompressor
 from hvrun._engine.gradients import Gradient
 from hvrun._engine.group import Group
+from hvrun._engine.notices import warn_once
 from hvrun._engine.process_sets import ProcessSet, group_of
 from hvrun._errors import MismatchError
 from hvrun._transport.arithmetic import Array, Average, Max, Reduction, Sum
 from hvrun.keras._backend import Backend, Part, Parts
 from hvrun.keras._exchange import Outcome, exchange
 from hvrun.keras._library import library_of
-from hvrun.keras._progress import fits, ledger, warn_once
+from hvrun.keras._progress import fits, ledger
 from hvrun.keras._variables import as_list, identity, model_weights
 
 _ALIGNMENT = 64

@@ -1,0 +1,17 @@
+"""Warn the user, on this rank and on the driver, which may not show the ranks' own output."""
+
+import warnings
+
+from hvrun._control.messages import Notice
+from hvrun._engine import runtime
+
+
+def warn_once(text: str, topic: str | None = None) -> None:
+    """Warn once per `init` about each topic, which by default is the text itself."""
+    current = runtime.current()
+    warned = current.shared.setdefault(__name__, set())
+    if (topic or text) not in warned:
+        warned.add(topic or text)
+        if current.link:
+            current.link.send(Notice(text))
+        warnings.warn(text, stacklevel=2)
