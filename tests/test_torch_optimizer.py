@@ -16,20 +16,13 @@ from support.torch_models import (
     compare,
     loss_of,
     network,
+    steps,
     weights,
 )
 from torch import nn, optim
 from torch.testing import assert_close
 
 from hvrun import HorovodRunner, RankError
-
-
-def steps(model, optimizer, ranks, indices):
-    for index in indices:
-        optimizer.zero_grad()
-        loss_of(model, ranks, index).backward()
-        optimizer.step()
-    return model
 
 
 def test_float32_training_matches_one_process(everywhere):

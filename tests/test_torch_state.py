@@ -5,19 +5,17 @@ import warnings
 import horovod.torch as hvd
 import pytest
 import torch
-from support.torch_models import assert_identical_on_all_ranks, compare, loss_of, network, weights
+from support.torch_models import (
+    assert_identical_on_all_ranks,
+    compare,
+    network,
+    steps,
+    weights,
+)
 from torch import nn, optim
 from torch.testing import assert_close
 
 from hvrun import HorovodRunner
-
-
-def train(model, optimizer, ranks, indices):
-    for index in indices:
-        optimizer.zero_grad()
-        loss_of(model, ranks, index).backward()
-        optimizer.step()
-    return model
 
 
 def test_broadcast_parameters(everywhere):
@@ -45,7 +43,7 @@ def test_only_the_root_has_optimizer_state(on_ranks, cls):
     def trained():
         model = network()
         optimizer = cls(model.parameters(), lr=0.1, weight_decay=0.1)
-        train(model, optimizer, [0], range(3))
+        steps(model, optimizer, [0], range(3))
         optimizer.param_groups[0]["lr"] = 0.007
         return optimizer.state_dict()
 
@@ -79,7 +77,7 @@ def test_a_saved_run_resumes_as_if_uninterrupted(on_ranks, tmp_path):
     def run(wrap, ranks):
         model = network()
         optimizer = wrap(optim.Adam(model.parameters(), 0.1))
-        train(model, optimizer, ranks, [0, 1])
+        steps(model, optimizer, ranks, [0, 1])
         if wrap is hvd.DistributedOptimizer:
             if hvd.rank() == 0:
                 torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "saved")
@@ -92,7 +90,7 @@ def test_a_saved_run_resumes_as_if_uninterrupted(on_ranks, tmp_path):
                     part.load_state_dict(state)
             hvd.broadcast_parameters(model.state_dict(), 0)
             hvd.broadcast_optimizer_state(optimizer, 0)
-        return train(model, optimizer, ranks, [2, 3])
+        return steps(model, optimizer, ranks, [2, 3])
 
     on_ranks(2, lambda: compare(run))
 
@@ -106,7 +104,7 @@ def train_two_models(seed=None, broadcast=False):
         models = [network(hvd.rank() if seed is None else seed) for _ in range(2)]
         for model in models:
             optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
-            train(model, optimizer, [hvd.rank()], range(2))
+            steps(model, optimizer, [hvd.rank()], range(2))
     everyones = hvd.allgather(weights(nn.ModuleList(models))[None])
     count = sum("weights differ" in str(warning.message) for warning in caught)
     return bool((everyones == everyones[0]).all()), count
@@ -136,7 +134,7 @@ def test_replicas_that_drift_apart_get_a_warning(on_ranks):
         model = network()
         optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1 / (1 + hvd.rank())))
         with pytest.warns(UserWarning, match="weights differ after 4 steps") as caught:
-            train(model, optimizer, [0], range(20))
+            steps(model, optimizer, [0], range(20))
         return len(caught)
 
     assert on_ranks(2, main) == [1, 1]
@@ -145,7 +143,7 @@ def test_replicas_that_drift_apart_get_a_warning(on_ranks):
 def test_main_needs_no_init_and_its_model_comes_back(capfd):
     def main():
         model = network(seed=hvd.rank())
-        train(model, hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0)), [0], [0])
+        steps(model, hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0)), [0], [0])
         assert_identical_on_all_ranks(weights(model))
         return model
 

@@ -31,12 +31,10 @@ def synchronize(group: Group, weights: Callable[[], Iterable[Array]]) -> list[Ar
     current = runtime.current()
     if group.size == 1 or not current.settings.sync_replicas:
         return None
-    digest = _crc(weights())
-    # Maxima of these give the largest and smallest digest, whatever zeros a joined rank adds.
     by_user = any(each.has_broadcast for each in current.groups.values())
-    own = np.array([digest, 2**32 - digest, by_user], np.int64)
-    [(largest, complement, by_user)] = Allreduce(group, "replicas", [own], Reduction(Max)).run()
-    if largest + complement == 2**32:
+    own = np.array([*extremes(_crc(weights())), by_user], np.int64)
+    [(*maxima, by_user)] = Allreduce(group, "replicas", [own], Reduction(Max)).run()
+    if all_equal(maxima):
         return None
     root = group.ranks[0]
     outcome = "so they will train different models" if by_user else f"so all now take rank {root}'s"
@@ -46,6 +44,15 @@ def synchronize(group: Group, weights: Callable[[], Iterable[Array]]) -> list[Ar
     values: list[Array] = Broadcast(group, "replicas", list(weights()), root).run()
     group.has_broadcast = False  # it was not the user's, and the next optimizer needs one too
     return values
+
+
+def extremes(digest: int) -> list[int]:
+    """Reduced by Max, these give the largest and smallest digest, despite a joined rank's zeros."""
+    return [digest, 2**32 - digest]
+
+
+def all_equal(maxima: Iterable[int]) -> bool:
+    return bool(sum(maxima) == 2**32)
 
 
 def is_checksum_due(group: Group, steps: int) -> bool:

@@ -255,11 +255,11 @@ def _settled(group: Group, call: _Call, parts: Parts, note: str) -> set[int]:
         return local
     # These need not be the gradients that the tape returned. If they are, all ranks have the same.
     digest = _digest([part.values for i in sorted(claimed) if (part := parts[i])])
-    extremes = [digest, 2**32 - digest]  # whose maxima survive the zeros of a joined rank
+    extremes = replicas.extremes(digest)
     outcome = exchange(
         group, lambda: {"digest": Gradient(np.array(extremes, np.int64), Reduction(Max))}, note=note
     )
-    return local | claimed if outcome.gradients["digest"].values.sum() == 2**32 else local
+    return local | claimed if replicas.all_equal(outcome.gradients["digest"].values) else local
 
 
 def _digest(arrays: list[Array]) -> int:

@@ -23,6 +23,14 @@ def loss_of(model, ranks, index):
     )
 
 
+def steps(model, optimizer, ranks, indices):
+    for index in indices:
+        optimizer.zero_grad()
+        loss_of(model, ranks, index).backward()
+        optimizer.step()
+    return model
+
+
 def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
