@@ -528,7 +528,7 @@ def test_without_join_uneven_data_names_each_ranks_step():
     with pytest.raises(RankError) as caught:
         HorovodRunner(np=-2).run(main)
     message = str(caught.value)
-    assert "rank 0   allreduce 'gradients' of step 9   test_torch_optimizer.py:" in message
+    assert "rank 0   allreduce 'gradients' of step 9   torch_models.py:" in message
     assert "rank 1   finished after allreduce 'gradients' of step 8" in message
     assert "hvd.join()" in message
 
