@@ -42,7 +42,8 @@ class HorovodRunner:
                 f"driver_log_verbosity must be one of {_VERBOSITIES}, not {driver_log_verbosity!r}."
             )
         self.num_processor = operator.index(np)
-        self._show_all = driver_log_verbosity == "all"
+        shown = driver_log_verbosity == "all" or self.num_processor < 0
+        self._line_prefix = "[1,{rank}]<{stream}>:" if shown else None
         self._env = _checked_variables(env or {})
         if transport is not None:
             from hvrun._settings import TRANSPORTS
@@ -84,7 +85,7 @@ class HorovodRunner:
             from hvrun._launch.spark import SparkBackend
 
             backend = SparkBackend(np, settings.start_timeout)
-        description = job.Job(call, settings, variables, self._log_dir, self._show_all or np < 0)
+        description = job.Job(call, settings, variables, self._log_dir, self._line_prefix)
         result: _Result = supervisor.run(description, backend)
         return result
 

@@ -17,7 +17,8 @@ class Job:
     settings: Settings
     variables: dict[str, str]  # those that the user chose
     log_dir: Path | None
-    live_output: bool
+    line_prefix: str | None
+    """Of each line of output on the driver, with {rank} and {stream}. None shows no output."""
 
 
 class Backend(Protocol):

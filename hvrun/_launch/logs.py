@@ -28,12 +28,12 @@ def warn(text: str) -> None:
 
 
 class Logs:
-    def __init__(self, parent: Path | None, live: bool) -> None:
+    def __init__(self, parent: Path | None, line_prefix: str | None) -> None:
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
         prefix = time.strftime("hvrun-%Y%m%d-%H%M%S-")
         self.folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
-        self._live = live
+        self._line_prefix = line_prefix
         self._files: dict[int, BinaryIO] = {}
         self._screens: dict[tuple[int, str], _Screen] = {}
         self._write_failed = False
@@ -50,9 +50,10 @@ class Logs:
             if not self._write_failed:
                 self._write_failed = True
                 warn(f"The logs in {self.folder} will be incomplete: {error}")
-        if self._live and data:
+        if self._line_prefix is not None and data:
             if (rank, stream) not in self._screens:
-                self._screens[rank, stream] = _Screen(rank, stream)
+                prefix = self._line_prefix.format(rank=rank, stream=stream)
+                self._screens[rank, stream] = _Screen(prefix, stream)
             self._screens[rank, stream].write(data)
 
     def tick(self) -> None:
@@ -77,8 +78,8 @@ class Logs:
 class _Screen:
     """One stream of one rank, cut into prefixed lines."""
 
-    def __init__(self, rank: int, stream: str) -> None:
-        self._prefix = f"[1,{rank}]<{stream}>:"
+    def __init__(self, prefix: str, stream: str) -> None:
+        self._prefix = prefix
         self._stream = stream
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unfinished = ""

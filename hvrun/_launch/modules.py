@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _LIMIT_MIB = 32
-_EXECUTORS_HAVE = {"__main__", "hvrun", "horovod", "sparkdl", "pyspark", "py4j"}
+_EXECUTORS_HAVE = {"__main__", "hvrun", "horovod", "maggy", "sparkdl", "pyspark", "py4j"}
 
 
 def user_path() -> list[str]:

@@ -46,7 +46,7 @@ class _Supervisor:
         self._job = job
         self._backend = backend
         self._size = sum(backend.slots)
-        self._logs = logs.Logs(job.log_dir, job.live_output)
+        self._logs = logs.Logs(job.log_dir, job.line_prefix)
         self._board = Switchboard(backend.listen_host, lambda rank: self._plan.call(rank))
         self._hub = Hub(
             self._size,
