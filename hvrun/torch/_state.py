@@ -59,10 +59,10 @@ def broadcast_optimizer_state(
                 tensors.append(state[name])
     _broadcast("optimizer.state", tensors, root_rank)
     if not is_root:
-        _load_exactly(optimizer, received)
+        load_exactly(optimizer, received)
 
 
-def _load_exactly(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+def load_exactly(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Loading casts the state to each parameter's dtype, which the root's state need not have."""
     optimizer.load_state_dict(saved)
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):

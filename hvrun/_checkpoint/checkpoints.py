@@ -1,0 +1,64 @@
+"""The public face of checkpoints. The rest is imported at first use, since it needs NumPy."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hvrun._checkpoint.shelf import Shelf
+
+
+class Checkpoints:
+    """A folder of checkpoints. Every rank calls `save` and `restore`; rank 0 alone uses the folder.
+
+    Args:
+        folder: A path, or a URL that fsspec knows.
+        keep: How many of the latest checkpoints to keep. None keeps all.
+        storage_options: For the URL's file system, such as credentials.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        keep: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if keep is not None and operator.index(keep) < 1:
+            raise ValueError(f"keep must be at least 1, or None to keep all, and is {keep}.")
+        self.values: dict[str, Any] = {}
+        """The plain values of the checkpoint that `restore` last found, by name."""
+        self._folder = _located(os.fspath(folder))
+        self._keep = keep
+        self._options = dict(storage_options or {})
+        self._damaged: set[str] = set()
+
+    def save(self, step: int, **objects: Any) -> None:
+        """Save rank 0's objects as this step, which must not be below one that is already there."""
+        from hvrun._checkpoint import calls
+
+        calls.save(self._open, step, objects)
+
+    def restore(self, **objects: Any) -> int | None:
+        """Load the latest whole checkpoint into the objects. Return its step, or None if none."""
+        from hvrun._checkpoint import calls
+
+        step, self.values = calls.restore(self._open, objects)
+        return step
+
+    def _open(self) -> Shelf:
+        from hvrun._checkpoint.shelf import Shelf
+
+        return Shelf(self._folder, self._options, self._keep, self._damaged)
+
+
+def _located(folder: str) -> str:
+    """Return a URL or an absolute path, which means the same in a rank that runs elsewhere."""
+    if not folder:
+        raise ValueError("The folder of the checkpoints is an empty string.")
+    folder = re.sub(r"^file:(//)?(?=/)", "", folder)
+    folder = re.sub(r"^(\w+):/(?!/)", r"\1:///", folder)  # Spark's spelling, as in dbfs:/runs
+    return folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))

@@ -1,0 +1,180 @@
+"""Checkpoint torch's modules, optimizers, schedulers, generators and tensors."""
+
+from __future__ import annotations
+
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hvrun._checkpoint import sharded
+from hvrun._checkpoint.keepers import MODEL, OPTIMIZER, Keeper, is_stateful
+from hvrun._transport.arithmetic import Array
+from hvrun.torch._state import load_exactly
+
+_COMPILED = "_orig_mod"
+
+
+class _Stateful(Keeper):
+    for_torch = True
+
+
+class _Scheduler(_Stateful):
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self.description = type(target).__name__  # it would take any other's state in silence
+
+
+class _Module(_Stateful):
+    kind, order = "torch.module", MODEL
+
+    def __init__(self, target: nn.Module) -> None:
+        self.sharded = sharded.registry.get(target)
+        while (inner := _wrapped_by(target)) is not None:
+            target = inner
+            self.sharded = self.sharded or sharded.registry.get(target)
+        super().__init__(target)
+
+    def write(self, state: Any, stem: Path) -> None:
+        super().write(_renamed(state, _plain_key), stem)
+
+    def load(self, state: Any) -> None:
+        if any(_COMPILED in module._modules for module in self.target.modules()):
+            own = self.target.state_dict()
+            keys = {_plain_key(key): key for key in (*own, *getattr(own, "_metadata", ()))}
+            state = _renamed(state, lambda key: keys.get(key, key))
+        self.target.load_state_dict(state)
+
+
+class _Optimizer(_Stateful):
+    kind, order = "torch.optimizer", OPTIMIZER
+
+    def __init__(self, target: torch.optim.Optimizer) -> None:
+        super().__init__(target)
+        self.sharded = sharded.registry.get(target)
+        self._class = getattr(target, "_plain_class", type(target))
+        if not self.sharded and not any(map(nn.parameter.is_lazy, self._parameters())):
+            # torch checks neither, and would fail only at the next step.
+            elements = sum(parameter.numel() for parameter in self._parameters())
+            self.description = f"{self._class.__name__} over {elements} weights"
+
+    def load(self, state: Any) -> None:
+        if self._class.__module__.startswith("torch.optim."):
+            # These need their moments in the weights' dtype, which may have changed since.
+            indices = [index for group in state["param_groups"] for index in group["params"]]
+            for index, parameter in zip(indices, self._parameters(), strict=False):
+                moments = state["state"].get(index, {})
+                for name, value in moments.items():
+                    if torch.is_tensor(value) and value.is_floating_point() and value.ndim:
+                        moments[name] = value.to(parameter.dtype)
+        load_exactly(self.target, state)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+
+class _Generator(_Stateful):
+    kind = "torch.generator"
+
+    def state(self) -> Any:
+        return self.target.get_state()
+
+    def load(self, state: Any) -> None:
+        self.target.set_state(state)
+
+
+class _Tensor(_Stateful):
+    kind = "torch.tensor"
+
+    def __init__(self, target: torch.Tensor) -> None:
+        super().__init__(target)
+        self.description = f"shape {list(target.shape)}"
+
+    def state(self) -> Any:
+        return self.target.detach().to("cpu", copy=True)  # a view would bring its whole storage
+
+    def load(self, state: Any) -> None:
+        with torch.no_grad():
+            self.target.copy_(state)
+
+
+_KEEPERS: dict[type, Callable[[Any], Keeper]] = {
+    nn.Module: _Module,
+    torch.optim.Optimizer: _Optimizer,
+    torch.optim.lr_scheduler.LRScheduler: _Scheduler,
+    torch.Generator: _Generator,
+    torch.Tensor: _Tensor,
+}
+
+
+def keeper_for(target: Any, objects: Mapping[str, Any]) -> Keeper | None:
+    for cls, keeper in _KEEPERS.items():
+        if isinstance(target, cls):
+            return keeper(target)
+    return _Stateful(target) if is_stateful(target) else None
+
+
+def write_file(state: Any, path: Path) -> None:
+    try:
+        with path.open("wb") as file:  # given a path, torch doesn't say that the disk is full
+            torch.save(state, file)
+        torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (AttributeError, TypeError, pickle.PickleError) as error:
+        raise TypeError(
+            f"The state of `{path.stem}` holds something that could not be loaded safely. "
+            f"Keep it to tensors, arrays, numbers, strings, lists and dicts.\n{error}"
+        ) from error
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch then fails to end its archive
+            raise error.__context__ from None
+        raise
+
+
+def read_file(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _wrapped_by(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        inner: nn.Module = module.module
+        return inner
+    return module._modules.get(_COMPILED)
+
+
+def _plain_key(key: str) -> str:
+    """Parts of a model may be compiled on their own."""
+    return ".".join(part for part in key.split(".") if part != _COMPILED)
+
+
+def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[str, Any]:
+    renamed = OrderedDict((rename(key), value) for key, value in state.items())
+    if hasattr(state, "_metadata"):
+        vars(renamed)["_metadata"] = _renamed(state._metadata, rename)
+    return renamed
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    unusual = tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor.requires_grad
+    if unusual or tensor.layout is not torch.strided or not tensor.numel():
+        return tensor.__reduce_ex__(2)
+    place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return _tensor_on, (tensor.untyped_storage(), tensor.dtype, place)
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    return _storage_on, (torch.empty(0, dtype=torch.uint8).set_(storage).numpy(),)
+
+
+def _tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, place: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype).set_(storage, *place)
+
+
+def _storage_on(array: Array) -> torch.UntypedStorage:
+    return torch.from_numpy(array).untyped_storage()
+
+
+REDUCERS = {torch.Tensor: _reduce_tensor, torch.UntypedStorage: _reduce_storage}
