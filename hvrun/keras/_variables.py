@@ -71,6 +71,12 @@ def optimizer_state(optimizer: Any, leaving_out: Collection[Hashable]) -> list[A
     return [variable for variable in state if id(variable) not in slots]
 
 
+def trained_identities(optimizer: Any) -> list[Hashable]:
+    """Return those of the weights that it was built for, in their order."""
+    inner = innermost(optimizer)
+    return list(inner._slots if hasattr(inner, "_slots") else _positions(inner))
+
+
 def learning_rate_home(optimizer: Any) -> tuple[dict[str, Any], str]:
     """Return the dict and key that hold the rate as it was given, which may be a schedule."""
     fields = vars(innermost(optimizer))
@@ -91,8 +97,7 @@ def _slots(optimizer: Any, weights: Collection[Hashable]) -> Iterable[Any]:
     if hasattr(optimizer, "_slots"):
         return [slot for key in weights for slot in optimizer._slots.get(key, {}).values()]
     # The other optimizers keep a list for each kind of slot, in the order of their weights.
-    positions = getattr(optimizer, "_trainable_variables_indices", None)
-    positions = positions or getattr(optimizer, "_index_dict", {})
+    positions = _positions(optimizer)
     return [
         slots[positions[key]]
         for name, slots in vars(optimizer).items()
@@ -100,3 +105,8 @@ def _slots(optimizer: Any, weights: Collection[Hashable]) -> Iterable[Any]:
         for key in weights
         if key in positions
     ]
+
+
+def _positions(optimizer: Any) -> dict[Hashable, int]:
+    positions = getattr(optimizer, "_trainable_variables_indices", None)
+    return positions or getattr(optimizer, "_index_dict", {})
