@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from hvrun._checkpoint import plain, states
 from hvrun._checkpoint.keepers import MODEL, Keeper, ValueKeeper, keeper_for
 from hvrun._checkpoint.manifest import OBJECT_NAME, Entry, Manifest
+from hvrun._checkpoint.scratch import scratch_folder
 from hvrun._checkpoint.shelf import Shelf
 from hvrun._checkpoint.team import Team
 
@@ -22,7 +22,7 @@ def save(open_shelf: Callable[[], Shelf], step: int, objects: Mapping[str, Any])
         with team.together():
             step, keepers = _checked_step(step), _keepers(objects)
             if team.leads:
-                shelf, scratch = open_shelf(), _scratch(stack)
+                shelf, scratch = open_shelf(), stack.enter_context(scratch_folder())
         team.agree(f"step {step}: {_listing(keepers)}")
         for name, keeper in keepers.items():
             with team.together():
@@ -50,7 +50,7 @@ def restore(
         found, scratch, values = None, None, {}
         with team.together():
             if team.leads:
-                shelf, scratch = open_shelf(), _scratch(stack)
+                shelf, scratch = open_shelf(), stack.enter_context(scratch_folder())
                 if found := shelf.fetch_latest(keepers, scratch):
                     _check_fit(keepers, found)
                     names = [n for n, entry in found.objects.items() if entry.kind == "value"]
@@ -130,8 +130,3 @@ def _check_fit(keepers: Mapping[str, Keeper], found: Manifest) -> None:
                     f"`{name}` can't take the state of step {found.step}: "
                     f"it was saved as {saved!r}, and is now {given!r}."
                 )
-
-
-def _scratch(stack: contextlib.ExitStack) -> Path:
-    folder = tempfile.TemporaryDirectory(prefix="hvrun-checkpoint-", ignore_cleanup_errors=True)
-    return Path(stack.enter_context(folder))

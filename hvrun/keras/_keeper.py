@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from hvrun._checkpoint import plain
 from hvrun._checkpoint.keepers import MODEL, OPTIMIZER, Keeper
+from hvrun._checkpoint.scratch import scratch_folder
 from hvrun.keras._backend import backend_of
 from hvrun.keras._library import is_optimizer, library_of
 from hvrun.keras._variables import (
@@ -113,11 +113,9 @@ class _Model(Keeper):
                 "To take the weights alone, restore it before compile()."
             )
         # Only Keras knows what each layer stores, as for a vocabulary, and it reads only files.
-        with tempfile.NamedTemporaryFile(prefix="hvrun-checkpoint-", suffix=_WEIGHTS) as file:
-            file.write(state["file"].data)
-            file.flush()
-            with _without_optimizers(self.target):
-                self.target.load_weights(file.name)
+        with scratch_folder() as scratch, _without_optimizers(self.target):
+            (path := scratch / f"model{_WEIGHTS}").write_bytes(state["file"].data)
+            self.target.load_weights(str(path))
         for keeper, (_, own) in zip(self._optimizers, state["optimizers"], strict=False):
             keeper.load(own)
 
