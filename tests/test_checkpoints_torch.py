@@ -4,6 +4,7 @@ import collections
 import errno
 import resource
 import tracemalloc
+from pathlib import Path
 
 import horovod.torch as hvd
 import numpy as np
@@ -217,3 +218,16 @@ def test_no_room_for_torchs_file_is_an_os_error(on_ranks, tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     on_ranks(2, main)
+
+
+def test_format_1_stays_readable():
+    """Never write these files again: they stand for the checkpoints that users have."""
+    checkpoints = Checkpoints(Path(__file__).parent / "data/checkpoint-v1")
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    assert checkpoints.restore(model=model, optimizer=optimizer) == 12
+    assert weights(model).tolist() == [0.5, 1.5, 2.5]
+    assert optimizer.state[model.bias]["momentum_buffer"].tolist() == [1.0]
+    assert repr(optimizer.param_groups[0]["lr"]) == repr(np.float32(0.5))
+    history = {1: (float("inf"), b"\xff", {None}), "rows": np.arange(2, dtype=np.int8)}
+    assert repr(checkpoints.values) == repr({"history": history})
