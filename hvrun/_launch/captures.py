@@ -11,10 +11,12 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 
+from hvrun._launch.per_rank import PerRank
+
 _SPARK_CLASSES = {"SparkSession", "SparkContext", "SQLContext", "DataFrame", "RDD"}
 _SPARK_CURE = (
-    "Spark objects work only on the driver. Collect the data there, as with df.toPandas(), and "
-    "pass it as a keyword argument of run(); or write it to Parquet and pass the path."
+    "Spark objects work only on the driver. Build the DataFrame there, and pass it as a keyword "
+    "argument of run(), as in data=hvrun.shard(df): each rank then gets its part of the rows."
 )
 _CURE = "Create it inside the function that uses it, and pass what that takes, such as a path."
 
@@ -103,6 +105,10 @@ def _onward(route: Route, by_value: Container[int]) -> Iterator[Route]:
     value = route.value
     if isinstance(value, FunctionType | type | ModuleType) and id(value) not in by_value:
         return  # only its name is pickled
+    if isinstance(value, PerRank):
+        if value.common:
+            yield Route(value.common.value, route.kind, route.expression, route.via)
+        return  # its parts are pickled apart
     if isinstance(value, FunctionType):
         for kind, name, held in variables(value):
             yield Route(held, kind, name, route)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from hvrun._launch.payload import Payload
+from hvrun._launch.per_rank import Cut, Delivery
 from hvrun._launch.protocol import Ticket
 from hvrun._settings import Settings
 
@@ -34,6 +36,9 @@ class Backend(Protocol):
     """Where ranks on the driver's host look for modules, before their own sys.path."""
     variables: dict[str, str]
     """Variables that the user chose through this back end's own settings."""
+
+    def deliver(self, frame: Any, cut: Cut, cleanup: ExitStack) -> Delivery:
+        """Before `start`, arrange for the ranks to find a Spark DataFrame's rows."""
 
     def start(self, ticket: Ticket) -> None:
         """Begin starting the agents, giving each the ticket with its own index."""

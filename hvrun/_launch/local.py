@@ -6,9 +6,12 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
+from typing import Any
 
 from hvrun._errors import RankError
 from hvrun._launch import entry
+from hvrun._launch.per_rank import Cut, Delivery
 from hvrun._launch.protocol import Ticket
 
 _START_SECONDS = 60
@@ -24,6 +27,9 @@ class LocalBackend:
         self.path = [os.path.abspath(folder) for folder in sys.path]
         self.variables: dict[str, str] = {}
         self._agent: subprocess.Popen[bytes] | None = None
+
+    def deliver(self, frame: Any, cut: Cut, cleanup: contextlib.ExitStack) -> Delivery:
+        return Delivery(write_frame(frame, cleanup), spooled=False)
 
     def start(self, ticket: Ticket) -> None:
         # In a session of its own, the agent survives a signal to the driver's group, and cleans up.
@@ -50,3 +56,20 @@ class LocalBackend:
             except subprocess.TimeoutExpired:
                 self._agent.kill()
                 self._agent.wait()
+
+
+def write_frame(frame: Any, cleanup: contextlib.ExitStack) -> str:
+    """Have Spark write a DataFrame to a folder of this machine, which `cleanup` removes."""
+    is_connect = type(frame).__module__.startswith("pyspark.sql.connect")
+    master = "Spark Connect" if is_connect else frame.sparkSession.sparkContext.master
+    if not master.startswith("local"):
+        raise ValueError(
+            f"This DataFrame's rows are on a cluster ({master}), and would be used on the driver's "
+            "machine. Run with a positive np, or write them to Parquet and shard that path, or "
+            "shard df.toPandas() if they are few."
+        )
+    folder = os.path.join(
+        cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvrun-")), "rows"
+    )
+    frame.write.parquet(f"file://{folder}")
+    return folder

@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import io
 import linecache
-import marshal
-import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
-import cloudpickle
-
 from hvrun._launch import captures
+from hvrun._launch.per_rank import Deliver, PerRank
+from hvrun._launch.pickler import Pickler, Unpickler, pickled_size
 
 _LARGE_BYTES = 10 << 20
 
@@ -29,6 +27,7 @@ class Payload:
     global_names: list[str]
     imports: set[str]
     sources: dict[str, list[str]]
+    per_rank: list[PerRank]  # the pickle has only their indexes
 
 
 def format_bytes(count: float) -> str:
@@ -42,19 +41,37 @@ def format_bytes(count: float) -> str:
 def pack_call(function: Callable[..., Any], kwargs: dict[str, Any]) -> Payload:
     """Raise PicklingError, naming the variable, if anything that the call needs can't be sent."""
     name = getattr(function, "__name__", "main")
+    roots = [captures.Route(function, "function", name)]
+    roots += [captures.Route(value, "argument", key) for key, value in kwargs.items()]
+    call = _pack(name, (function, kwargs), roots, [])
+    if len(call.pickle) >= _LARGE_BYTES:
+        _warn_of_large_captures(name, _functions(call.definitions))
+    return call
+
+
+def pack_parts(call: Payload, size: int, deliver: Deliver) -> list[Payload]:
+    """Return, for each rank, its parts of the call's values that differ per rank."""
+    streams = [iter(value.parts_for(size, deliver)) for value in call.per_rank]
+    packed = []
+    for _ in range(size):  # in turn, so that only one rank's copies exist beside the pickles
+        parts = [next(stream) for stream in streams]
+        roots = [captures.Route(part, "value", "shard(...)") for part in parts]
+        packed.append(_pack(f"The data of {call.name}", parts, roots, None))
+    return packed
+
+
+def _pack(
+    name: str, value: object, roots: list[captures.Route], per_rank: list[PerRank] | None
+) -> Payload:
     stream = io.BytesIO()
-    pickler = _Pickler(stream)
+    pickler = Pickler(stream, per_rank=per_rank)
     try:
-        pickler.dump((function, kwargs))
+        pickler.dump(value)
     except Exception as error:
-        roots = [captures.Route(function, "function", name)]
-        roots += [captures.Route(value, "argument", key) for key, value in kwargs.items()]
         raise pickler.explain(f"{name} cannot be sent to the ranks", roots, error) from None
     definitions = list(pickler.by_value.values())
     pickler.dump(definitions)
-    functions = [item for item in definitions if isinstance(item, FunctionType)]
-    if stream.tell() >= _LARGE_BYTES:
-        _warn_of_large_captures(name, functions)
+    functions = _functions(definitions)
     filenames = {item.__code__.co_filename for item in functions}
     return Payload(
         name=name,
@@ -63,13 +80,20 @@ def pack_call(function: Callable[..., Any], kwargs: dict[str, Any]) -> Payload:
         global_names=sorted({key for item in functions for key in captures.used_globals(item)}),
         imports={module for item in functions for module in captures.imported_names(item)},
         sources={file: lines for file in filenames if (lines := linecache.getlines(file))},
+        per_rank=per_rank or [],
     )
 
 
-def unpack_call(data: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[Any]]:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+def _functions(definitions: list[Any]) -> list[FunctionType]:
+    return [item for item in definitions if isinstance(item, FunctionType)]
+
+
+def unpack_call(data: bytes, parts: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[Any]]:
+    unpickler = Unpickler(parts)
+    own_parts, definitions = unpickler.load(), unpickler.load()
+    unpickler = Unpickler(data, own_parts)
     function, kwargs = unpickler.load()
-    definitions = unpickler.load()
+    definitions += unpickler.load()
     for item in definitions:
         # Plain pickle, as in torch.save(model) and multiprocessing, looks these up by name.
         if item.__module__ == "__main__" and item.__qualname__.isidentifier():
@@ -79,7 +103,7 @@ def unpack_call(data: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[A
 
 def pack_result(result: object, definitions: Sequence[Any]) -> bytes:
     stream = io.BytesIO()
-    pickler = _Pickler(stream, definitions)
+    pickler = Pickler(stream, definitions)
     try:
         pickler.dump(result)
     except Exception as error:
@@ -101,70 +125,7 @@ def pack_exception(error: BaseException, definitions: Sequence[Any]) -> bytes:
 
 
 def unpack_result(data: bytes, definitions: Sequence[Any]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) == (__name__, _sent_definition.__name__):
-                return definitions.__getitem__
-            return super().find_class(module, name)
-
-    return Unpickler(io.BytesIO(data)).load()
-
-
-def _sent_definition(index: int) -> Any:
-    """Stand in a pickle for a class or function that the driver sent.
-
-    Sent back by value, a class would overwrite the driver's own methods with copies that no
-    longer see the notebook's globals.
-    """
-    raise pickle.UnpicklingError("only unpack_result can load this")
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Keeps track of what it meets, and refuses what would be pickled wrongly or obscurely."""
-
-    def __init__(self, stream: Any, sent: Sequence[Any] = ()) -> None:
-        super().__init__(stream, protocol=5)
-        self.by_value: dict[int, object] = {}
-        self._met: list[object] = []
-        self._sent = {id(item): index for index, item in enumerate(sent)}
-
-    def reducer_override(self, item: object) -> Any:
-        if id(item) in self._sent:
-            return _sent_definition, (self._sent[id(item)],)
-        if isinstance(item, CodeType):
-            # cloudpickle drops the file name, which tracebacks, AutoGraph and TorchScript need.
-            return marshal.loads, (marshal.dumps(item),)
-        self._met.append(item)
-        captures.refuse_driver_objects(item)
-        reduced = super().reducer_override(item)
-        if reduced is not NotImplemented:
-            self.by_value[id(item)] = item
-        return reduced
-
-    def explain(self, lead: str, roots: list[captures.Route], error: Exception) -> Exception:
-        routes = captures.reachable(roots, self.by_value.keys())
-        # The last thing met is what failed, unless some __reduce__ made it on the way.
-        for item in reversed(self._met):
-            if id(item) in routes and _size(item) is None:
-                return pickle.PicklingError(f"{lead}: {captures.describe(routes[id(item)], error)}")
-        return pickle.PicklingError(f"{lead}: {error!r}")
-
-
-class _Counter:
-    count = 0
-
-    def write(self, data: bytes) -> None:
-        self.count += memoryview(data).nbytes
-
-
-def _size(item: object) -> int | None:
-    """Return the size of an item's pickle, or None if it has none."""
-    counter = _Counter()
-    try:
-        _Pickler(counter).dump(item)
-    except Exception:
-        return None
-    return counter.count
+    return Unpickler(data, definitions).load()
 
 
 def _warn_of_large_captures(name: str, functions: list[FunctionType]) -> None:
@@ -175,7 +136,7 @@ def _warn_of_large_captures(name: str, functions: list[FunctionType]) -> None:
         if not isinstance(value, FunctionType)
     }
     for key, value in variables.values():
-        if (size := _size(value) or 0) >= _LARGE_BYTES:
+        if (size := pickled_size(value) or 0) >= _LARGE_BYTES:
             warnings.warn(
                 f"{name} captures `{key}` ({format_bytes(size)}), which is copied to every rank. "
                 "To start faster and save memory, load it inside the function.",
@@ -188,8 +149,12 @@ class _ExceptionParts:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        args = [arg if _size(arg) is not None else repr(arg) for arg in self._error.args]
-        state = {key: value for key, value in vars(self._error).items() if _size(value) is not None}
+        args = [arg if pickled_size(arg) is not None else repr(arg) for arg in self._error.args]
+        state = {
+            key: value
+            for key, value in vars(self._error).items()
+            if pickled_size(value) is not None
+        }
         return _assemble_exception, (type(self._error), args, state)
 
 

@@ -10,13 +10,22 @@ from hvrun._control import host
 from hvrun._control.placement import place
 from hvrun._launch import environment, modules
 from hvrun._launch.job import Backend, Job
+from hvrun._launch.payload import Payload
 from hvrun._launch.protocol import AgentHello, Call, Start
 
 
 class Plan:
-    def __init__(self, job: Job, backend: Backend, agents: Sequence[AgentHello], name: str) -> None:
+    def __init__(
+        self,
+        job: Job,
+        parts: Sequence[Payload],
+        backend: Backend,
+        agents: Sequence[AgentHello],
+        name: str,
+    ) -> None:
         """Number the ranks host by host, beginning with the host of the first agent."""
         self._job = job
+        self._parts = parts
         self._backend = backend
         self._name = name
         self._host_order = list(dict.fromkeys(agent.host for agent in agents))
@@ -27,7 +36,8 @@ class Plan:
         self._driver_host = host.identity()
         self._folder = os.getcwd()
         remote = self._host_order != [self._driver_host]
-        self._modules = modules.zip_user_modules(job.payload.imports) if remote else b""
+        imports = job.payload.imports.union(*(part.imports for part in parts))
+        self._modules = modules.zip_user_modules(imports) if remote else b""
         if job.settings.transport == "shm" and len(self._host_order) > 1:
             raise ValueError(
                 f"transport='shm' needs one host, but the ranks are on {len(self._host_order)}."
@@ -58,7 +68,8 @@ class Plan:
         beside_driver = self._hosts[rank] == self._driver_host
         return Call(
             pickle=self._job.payload.pickle,
-            sources=self._job.payload.sources,
+            parts=self._parts[rank].pickle,
+            sources=self._parts[rank].sources | self._job.payload.sources,
             hosts=self._hosts,
             argv=list(sys.argv),
             path=self._backend.path if beside_driver else [],

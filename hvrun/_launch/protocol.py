@@ -85,6 +85,7 @@ class Call:
     """Supervisor to rank."""
 
     pickle: bytes
+    parts: bytes  # this rank's own, of the values in the call that differ per rank
     sources: dict[str, list[str]]  # by file name, since notebook cells are in no file
     hosts: tuple[str, ...]
     argv: list[str]

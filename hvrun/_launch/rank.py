@@ -15,7 +15,7 @@ from typing import Any
 from hvrun._aliases import prefer_aliases
 from hvrun._control import link
 from hvrun._errors import PeerError
-from hvrun._launch import payload, processes
+from hvrun._launch import adaptations, payload, processes
 from hvrun._launch.agent import MODULES_VARIABLE, TICKET_DESCRIPTOR
 from hvrun._launch.protocol import Call, Raised, RankHello, Returned, Ticket
 
@@ -34,12 +34,12 @@ def main() -> None:
     definitions: list[Any] = []
     outcome: Returned | Raised
     try:
-        function, kwargs, definitions = payload.unpack_call(call.pickle)
+        function, kwargs, definitions = payload.unpack_call(call.pickle, call.parts)
         del call  # the pickle may be large
         result = function(**kwargs)
         if own_link.forked:
             os._exit(0)
-        own_link.finish()
+        own_link.finish(result)
         outcome = Returned(payload.pack_result(result, definitions) if own_link.rank == 0 else b"")
     except BaseException as error:
         if own_link.forked:
@@ -61,6 +61,7 @@ def _resemble_driver(call: Call) -> None:
     sys.path[:] = dict.fromkeys([*([carried] if carried else []), *call.path, *sys.path])
     sys.argv = call.argv
     prefer_aliases()
+    adaptations.install()
     for filename, lines in call.sources.items():
         linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 

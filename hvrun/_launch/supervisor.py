@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from typing import Any
@@ -36,14 +37,18 @@ _SETTLE_SECONDS = {Blame.DIED: 0.0, Blame.RAISED: 0.2, Blame.LOST_PEER: 1.0}
 
 def run(job: Job, backend: Backend) -> Any:
     """Return rank 0's value, or raise RankError. Either way, nothing of the job is left running."""
-    return _Supervisor(job, backend).run()
+    with contextlib.ExitStack() as cleanup:
+        deliver = functools.partial(backend.deliver, cleanup=cleanup)
+        parts = payload.pack_parts(job.payload, sum(backend.slots), deliver)
+        return _Supervisor(job, parts, backend).run()
 
 
 class _Supervisor:
     _plan: Plan  # made when the last agent reports, before any rank exists
 
-    def __init__(self, job: Job, backend: Backend) -> None:
+    def __init__(self, job: Job, parts: list[payload.Payload], backend: Backend) -> None:
         self._job = job
+        self._parts = parts
         self._backend = backend
         self._size = sum(backend.slots)
         self._logs = logs.Logs(job.log_dir, job.line_prefix)
@@ -76,7 +81,7 @@ class _Supervisor:
         if self._failures:
             raise self._error(root_cause(self._failures))
         try:
-            return payload.unpack_result(self._results[0], self._job.payload.definitions)
+            return self._unpack(0, self._results[0])
         except Exception as error:
             message = f"rank 0 returned a value that the driver can't unpickle: {error!r}"
             raise RankError(message, 0) from error
@@ -92,6 +97,9 @@ class _Supervisor:
             f"Timeline: {timeline}" if timeline else "For a timeline, set HOROVOD_TIMELINE=<file>.",
             f"Logs: {self._logs.folder}",
         ]
+        if call.per_rank:
+            largest = payload.format_bytes(max(len(part.pickle) for part in self._parts))
+            lines.insert(2, f"Each rank is also sent its own shards, of at most {largest}.")
         logs.show("\n".join(f"hvrun: {line}" for line in lines))
 
     def _handle(self, peer: Peer, message: object) -> None:
@@ -142,7 +150,7 @@ class _Supervisor:
 
     def _start_ranks(self) -> None:
         agents = [self._hellos[index] for index in sorted(self._hellos)]
-        self._plan = Plan(self._job, self._backend, agents, self._logs.folder.name)
+        self._plan = Plan(self._job, self._parts, self._backend, agents, self._logs.folder.name)
         self._began = time.monotonic()
         for rank in range(self._size):
             self._logs.write(rank, "stdout", b"")
@@ -200,6 +208,9 @@ class _Supervisor:
         if failure.exception:
             # The driver may lack the exception's module. The message has the traceback anyway.
             with contextlib.suppress(Exception):
-                definitions = self._job.payload.definitions
-                error.__cause__ = payload.unpack_result(failure.exception, definitions)
+                error.__cause__ = self._unpack(failure.rank, failure.exception)
         return error
+
+    def _unpack(self, rank: int, data: bytes) -> Any:
+        definitions = self._parts[rank].definitions + self._job.payload.definitions
+        return payload.unpack_result(data, definitions)
