@@ -1,0 +1,62 @@
+"""`weighted_mean`, the exact metric over ranks that have different numbers of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from hvrun._control import link
+
+
+def weighted_mean(value: Any, rows: float) -> Any:
+    """Return the mean over the rows of all ranks. Every rank must call it, and gets the same.
+
+    Args:
+        value: The mean over this rank's rows: a number or 0-d tensor, or a list, tuple or dict of
+            them. The result has the same form, in floats.
+        rows: How many rows that is. With 0, `value` is ignored.
+    """
+    weight = float(rows)
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"rows must be a count of rows, not {rows!r}.")
+    entries = [(weight, _as_floats(value) if weight else None)]
+    if link.current:
+        from hvrun._engine.objects import allgather_object
+
+        entries = allgather_object(entries[0], name="weighted_mean")
+    counted = [entry for entry in entries if entry[0]]
+    if not counted:
+        raise ValueError("No rank has any rows, so there is no mean.")
+    weights, values = zip(*counted, strict=True)
+    return _mean(values, weights)
+
+
+def _as_floats(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_floats(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_as_floats, value))
+    if not hasattr(value, "__float__") or len(getattr(value, "shape", ())):
+        raise TypeError(f"weighted_mean takes numbers and 0-d tensors, not {value!r}.")
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+def _form(value: Any) -> object:
+    if isinstance(value, dict):
+        return set(value)
+    return None if isinstance(value, float) else len(value)
+
+
+def _mean(values: tuple[Any, ...], weights: tuple[float, ...]) -> Any:
+    first = values[0]
+    for other in values:
+        if _form(other) != _form(first):
+            raise ValueError(
+                f"The ranks gave weighted_mean different metrics: {first} and {other}."
+            )
+    if isinstance(first, dict):
+        return {key: _mean(tuple(value[key] for value in values), weights) for key in first}
+    if isinstance(first, list | tuple):
+        return type(first)(_mean(items, weights) for items in zip(*values, strict=True))
+    return sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(weights)

@@ -1,0 +1,1 @@
+"""Read Parquet with pyarrow, which every module here may import."""

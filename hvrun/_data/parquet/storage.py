@@ -1,0 +1,104 @@
+"""List and open the files at a path or URL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+import pyarrow.parquet as pq
+
+from hvrun._data.packages import require
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):[/:]", re.I)
+_ARROW_SCHEMES = {"abfs", "abfss", "gcs", "gs", "hdfs", "s3", "s3a", "viewfs"}
+_DBFS_MOUNT = "/dbfs"
+# Without a buffer, pyarrow reads a row group's whole column at once, however large it is.
+_BUFFER_BYTES = 1 << 20
+
+
+class Location:
+    """A file or folder. Its pickle holds no connection, so each process makes its own."""
+
+    def __init__(self, url: str | os.PathLike[str], options: Mapping[str, Any] | None) -> None:
+        url = os.fspath(url)
+        if url.startswith("dbfs:/") and not options and os.path.isdir(_DBFS_MOUNT):
+            url = os.path.join(_DBFS_MOUNT, url.removeprefix("dbfs:").lstrip("/"))
+        url = re.sub(r"^file:(//)?(?=/)", "", url)
+        self.url = url if _SCHEME.match(url) else os.path.abspath(os.path.expanduser(url))
+        self._options = dict(options or {})
+        self._system, root = _connect(self.url, self._options)
+        self.root: str = root.rstrip("/") or root
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Location, (self.url, self._options)
+
+    def name(self, path: str) -> str:
+        """Return a file's name for messages."""
+        inside = path.startswith(self.root)
+        return self.url.rstrip("/") + path.removeprefix(self.root) if inside else path
+
+    def is_file(self, path: str) -> bool:
+        if isinstance(self._system, pyarrow.fs.FileSystem):
+            return bool(self._system.get_file_info(path).is_file)
+        return bool(self._system.isfile(path))
+
+    def files(self) -> list[str]:
+        if self.is_file(self.root):
+            return [self.root]
+        if isinstance(self._system, pyarrow.fs.FileSystem):
+            selector = pyarrow.fs.FileSelector(self.root, allow_not_found=True, recursive=True)
+            return sorted(
+                each.path for each in self._system.get_file_info(selector) if each.is_file
+            )
+        return sorted(self._system.find(self.root))
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[Any]:
+        """Yield a ParquetFile. Whatever goes wrong with it meanwhile is an error that names it."""
+        try:
+            with self._open_bytes(path) as stream:
+                yield pq.ParquetFile(
+                    stream,
+                    buffer_size=_BUFFER_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",  # Spark's; nanoseconds overflow in silence
+                )
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name(path)} has gone, or can't be seen from this host."
+            ) from error
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            # pyarrow reports damage as an OSError too, but with no errno.
+            is_access = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
+            kind = OSError if is_access else ValueError
+            raise kind(f"{self.name(path)} can't be read as Parquet: {error}") from error
+
+    def _open_bytes(self, path: str) -> Any:
+        if isinstance(self._system, pyarrow.fs.FileSystem):
+            return self._system.open_input_file(path)
+        # Columns are read in turns, so what fsspec would read ahead is thrown away.
+        return self._system.open(path, "rb", cache_type="none")
+
+
+def _connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    if not (match := _SCHEME.match(url)):
+        return pyarrow.fs.LocalFileSystem(), url
+    scheme = match[1]
+    try:
+        fsspec = require("fsspec", f"A {scheme} URL")
+        fsspec.get_filesystem_class(scheme)
+    except (ImportError, ValueError):
+        if options or scheme not in _ARROW_SCHEMES:
+            raise
+        system, root = pyarrow.fs.FileSystem.from_uri(re.sub("^s3a:", "s3:", url))
+    else:
+        system, root = fsspec.core.url_to_fs(re.sub("^dbfs:/+", "dbfs:///", url), **options)
+    return system, root

@@ -1,0 +1,232 @@
+"""ParquetLoader's rows, order, state and resources."""
+
+import gc
+import itertools
+import json
+import threading
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hvrun
+import hvrun.numpy as hvd
+from hvrun import ParquetLoader
+
+
+def write(path, *groups, start=0):
+    """Write consecutive ids in row groups of the given sizes."""
+    with pq.ParquetWriter(path, pa.schema([("id", pa.int64())])) as writer:
+        for rows in groups:
+            writer.write_table(pa.table({"id": np.arange(start, start := start + rows)}))
+    return path
+
+
+def ids(batches):
+    return [batch["id"].tolist() for batch in batches]
+
+
+def flat(batches):
+    return [row for batch in ids(batches) for row in batch]
+
+
+@pytest.fixture
+def hundred(tmp_path):
+    return write(tmp_path / "hundred.parquet", *[10] * 10)
+
+
+def test_a_hundred_rows_are_read_with_no_warning(hundred):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loader = ParquetLoader(hundred, 32)
+        assert flat(loader) == flat(loader) == list(range(100))
+    assert (len(loader), loader.rows, loader.is_petastorm) == (4, 100, False)
+    loader = ParquetLoader(hundred, 32, drop_last=True)
+    assert (len(loader), loader.rows, flat(loader)) == (3, 96, list(range(96)))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(("groups", "steps"), [((100, 10, 10), 6), ((20,), 1)])
+def test_ranks_get_equal_rows_whatever_the_row_groups(on_ranks, tmp_path, groups, steps, shuffle):
+    path = write(tmp_path / "rows.parquet", *groups)
+    parts = on_ranks(2, lambda: ids(ParquetLoader(path, 10, shuffle=shuffle)))
+    assert np.shape(parts) == (2, steps, 10)
+    assert sorted(np.ravel(parts)) == list(range(sum(groups)))
+
+
+def test_a_shard_is_not_sharded_again_and_may_be_empty(on_ranks, tmp_path):
+    path = write(tmp_path / "two.parquet", 2)
+
+    def main():
+        rows = hvrun.shard(path, exact=True)
+        loader = ParquetLoader(rows, 4, shuffle=True)
+        assert rows.to_pandas().id.tolist() == rows.to_arrow()["id"].to_pylist() == flat(loader)
+        assert flat(ParquetLoader(path, 4, exact=True)) == flat(loader)
+        with pytest.raises(ValueError, match="too few"):
+            ParquetLoader(path, 4)
+        return len(rows), len(loader), flat(loader)
+
+    assert on_ranks(3, main) == [(1, 1, [0]), (1, 1, [1]), (0, 0, [])]
+
+
+def test_paths_and_loaders_from_the_driver_are_sharded(hundred):
+    def main(rows, loader):
+        loaded = [int(row) for batch in loader for row in batch["id"]]
+        return hvd.allgather_object([rows.to_numpy()["id"].tolist(), loaded])
+
+    loader = ParquetLoader(hundred, 8)
+    parts = hvrun.HorovodRunner(np=-2).run(main, rows=hvrun.shard(hundred), loader=loader)
+    assert parts == [[list(range(50))] * 2, [list(range(50, 100))] * 2]
+
+
+def test_the_shuffle_follows_from_seed_and_epoch(hundred):
+    loader = ParquetLoader(hundred, 10, shuffle=True, shuffle_rows=20, seed=1)
+    first, second = flat(loader), flat(loader)
+    assert sorted(first) == sorted(second) == list(range(100))
+    assert first != second
+    assert len({row // 10 for row in first[:20]}) == 4  # a window draws on several row groups
+    assert first != flat(ParquetLoader(hundred, 10, shuffle=True, shuffle_rows=20, seed=2))
+    loader.set_epoch(0)
+    assert flat(itertools.islice(loader, 10)) == first
+    assert flat(loader) == second  # though the last iteration never saw its end
+
+
+@settings(max_examples=40)
+@given(
+    files=st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=4), min_size=1, max_size=3),
+    batch_size=st.integers(1, 12),
+    window=st.none() | st.integers(1, 40),
+    drop_last=st.booleans(),
+    taken=st.floats(0, 1),
+)
+def test_resuming_gives_the_rest(tmp_path_factory, files, batch_size, window, drop_last, taken):
+    folder, rows = tmp_path_factory.mktemp("resume"), 0
+    for index, groups in enumerate(files):
+        write(folder / f"{index}.parquet", *groups, start=rows)
+        rows += sum(groups)
+    options = {"shuffle": bool(window), "shuffle_rows": window, "drop_last": drop_last}
+    whole, stopped, resumed = (ParquetLoader(folder, batch_size, **options) for _ in range(3))
+    _, second, third = ids(whole), ids(whole), ids(whole)
+    assert len(second) == len(whole)
+    assert len({row for batch in second for row in batch}) == whole.rows
+    assert all(len(batch) == batch_size for batch in second[:-1])
+    stopped.set_epoch(1)
+    head = ids(itertools.islice(stopped, round(taken * len(whole))))
+    resumed.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
+    resumed.set_epoch(resumed.epoch)
+    assert head + ids(resumed) == second
+    assert ids(resumed) == third
+
+
+def test_resuming_neither_reads_nor_transforms_what_it_skips(tmp_path):
+    first = write(tmp_path / "0.parquet", 10)
+    write(tmp_path / "1.parquet", 10, start=10)
+    seen = []
+    stopped = ParquetLoader(tmp_path, 4)
+    resumed = ParquetLoader(tmp_path, 4, transform=lambda row: seen.append(row["id"]) or row)
+    ids(itertools.islice(stopped, 3))
+    first.unlink()
+    resumed.load_state_dict(stopped.state_dict())
+    assert flat(resumed) == seen == list(range(12, 20))
+
+
+def test_a_state_is_equal_on_all_ranks_and_never_misread(on_ranks, hundred):
+    def main():
+        loader = ParquetLoader(hundred, 10, shuffle=True, exact=True)
+        return [loader.state_dict() for _ in loader] + [loader.state_dict()]
+
+    states, *others = on_ranks(3, main)
+    assert others == [states] * 2
+    loader = ParquetLoader(hundred, 10, shuffle=True)
+    with pytest.warns(UserWarning, match="2 batches into epoch 0, but ranks was 3 and is 1"):
+        loader.load_state_dict(states[1])
+    assert sorted(flat(loader)) == list(range(100))
+    loader.load_state_dict(states[3])  # taken after the last batch
+    assert (flat(loader), loader.epoch) == ([], 1)
+    loader.load_state_dict(states[4])
+    assert (loader.epoch, len(flat(loader))) == (1, 100)
+    with pytest.raises(ValueError, match="version 1"):
+        loader.load_state_dict(states[0] | {"version": 2})
+
+
+def test_transforms_and_torch_tensors(hundred):
+    import torch
+
+    def transform(row):
+        return {
+            "x": torch.full((2,), row["id"]),
+            "name": f"row {row['id']}",
+            "ragged": [0] * row["id"],
+        }
+
+    def batch_transform(batch):
+        assert isinstance(batch["x"], np.ndarray)
+        return batch["x"][::-1], batch
+
+    options = {"transform": transform, "batch_transform": batch_transform, "tensors": "torch"}
+    backwards, batch = next(iter(ParquetLoader(hundred, 2, **options)))
+    assert torch.equal(backwards, torch.tensor([[1, 1], [0, 0]]))
+    assert batch["name"] == ["row 0", "row 1"]
+    assert batch["ragged"] == [[], [0]]
+    with pytest.raises(TypeError, match="must return a dict"):
+        list(ParquetLoader(hundred, 2, transform=lambda row: None))
+
+
+@pytest.mark.parametrize("ending", ["break", "error", "cycle"])
+def test_threads_work_ahead_and_end_with_the_iteration(hundred, ending):
+    made, ahead = [], threading.Event()
+
+    def note(batch):
+        made.append(batch)
+        if len(made) == 3:
+            ahead.set()
+        return 1 // (ending != "error" or len(made) < 3)
+
+    batches = iter(ParquetLoader(hundred, 1, batch_transform=note, prefetch=2))
+    next(batches)
+    assert ahead.wait(30)
+    if ending == "error":
+        with pytest.raises(ZeroDivisionError):
+            list(batches)
+    elif ending == "cycle":
+        cycle = [batches]
+        cycle.append(cycle)
+        del batches, cycle
+        gc.collect()
+    else:
+        del batches
+    assert len(made) == 3
+    assert "hvrun-prefetch" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_memory_is_flat_even_in_one_row_group(tmp_path, shuffle):
+    def peak(rows):
+        values = np.random.default_rng(0).integers(1 << 62, size=rows * 64)
+        table = pa.table({"x": pa.FixedSizeListArray.from_arrays(values, 64)})
+        pq.write_table(table, tmp_path / "x.parquet", use_dictionary=False, compression=None)
+        before = pa.total_allocated_bytes()
+        loader = ParquetLoader(tmp_path, 500, shuffle=shuffle, shuffle_rows=5000, prefetch=0)
+        return max(pa.total_allocated_bytes() - before for _ in loader)
+
+    assert peak(250_000) < 1.3 * peak(25_000)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"seed": 1.5}, "seed must be"),
+        ({"tensors": "jax"}, "tensors must be"),
+        ({"columns": "id"}, "list of names"),
+        ({"columns": ["idd"]}, r"no column 'idd'. The data has \['id'\]"),
+        ({"source": [1, 2]}, "reads a path or URL"),
+    ],
+)
+def test_bad_options(hundred, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ParquetLoader(**{"source": hundred, "batch_size": 1} | options)

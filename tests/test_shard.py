@@ -1,0 +1,207 @@
+"""hvrun.shard on data in memory, and hvrun.weighted_mean."""
+
+import collections
+import math
+import pickle
+import re
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils import data as td
+
+import hvrun
+import hvrun.numpy as hvd
+from hvrun import HorovodRunner, shard
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+class Squares(td.Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return index**2
+
+
+class Counting(td.IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+class SizedCounting(Counting):
+    def __len__(self):
+        return 8
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_parts_are_equal_or_exact(on_ranks, size):
+    def main():
+        return [(shard(list(range(n))), shard(list(range(n)), exact=True)) for n in range(3, 13)]
+
+    for rows, parts in enumerate(zip(*on_ranks(size, main), strict=True), 3):
+        equal, exact = zip(*parts, strict=True)
+        assert {len(part) for part in equal} == {rows // size}
+        assert [row for part in equal for row in part] == list(range(rows - rows % size))
+        assert [row for part in exact for row in part] == list(range(rows))
+        assert max(map(len, exact)) - min(map(len, exact)) <= 1
+
+
+def test_parts_have_the_kind_of_the_whole(on_ranks):
+    def main():
+        frame = pd.DataFrame({"a": range(5)}, index=list("vwxyz"))
+        columns = {"pair": Pair(np.arange(5), torch.arange(5)), "frame": frame, "none": None}
+        part = shard(
+            collections.OrderedDict(columns, series=frame.a, sparse=torch.eye(5).to_sparse())
+        )
+        own = [2 * hvd.rank(), 2 * hvd.rank() + 1]
+        assert type(part) is collections.OrderedDict
+        assert part["none"] is None
+        np.testing.assert_array_equal(part["pair"].x, own, strict=True)
+        assert torch.equal(part["pair"].y, torch.tensor(own))
+        assert torch.equal(part["sparse"].to_dense(), torch.eye(5)[own])
+        pd.testing.assert_frame_equal(part["frame"], frame.iloc[own])
+        pd.testing.assert_series_equal(part["series"], frame.a.iloc[own])
+
+    on_ranks(2, main)
+
+
+def test_torch_data_sets(on_ranks):
+    def main():
+        nested = td.Subset(td.Subset(td.TensorDataset(torch.arange(9)), range(2, 9)), [6, 0, 3, 1])
+        return {
+            "tensors": [int(x) for (x,) in shard(nested)],
+            "indexed": list(td.DataLoader(shard(Squares()), batch_size=None)),
+            "stream": list(shard(Counting())),
+            "exact stream": list(shard(Counting(), exact=True)),
+            "lengths": (len(shard(SizedCounting())), len(shard(SizedCounting(), exact=True))),
+        }
+
+    parts = on_ranks(3, main)
+    assert {key: [part[key] for part in parts] for key in parts[0]} == {
+        "tensors": [[8], [2], [5]],
+        "indexed": [[0, 1], [4, 9], [16, 25]],
+        "stream": [[0, 3], [1, 4], [2, 5]],
+        "exact stream": [[0, 3, 6], [1, 4, 7], [2, 5]],
+        "lengths": [(2, 3), (2, 3), (2, 2)],
+    }
+
+
+def test_each_rank_is_sent_only_its_part_wherever_the_placeholder_sits(capfd):
+    big = torch.arange(1 << 18, dtype=torch.float32).reshape(8, -1)  # 1 MiB
+    cell = """
+class Item:
+    def __init__(self, number): self.number = number
+class Stream(Iterable):
+    def __iter__(self): return iter(range(5))
+def main(nested, again, **others):
+    import hvrun.numpy as hvd
+    assert again is nested["deep"][0].tensor
+    seen = {name: list(part) for name, part in others.items() if name in ("indexed", "stream")}
+    rows = [again[0], others["views"][0], others["tensors"][0][0], captured[0]]
+    seen["firsts"] = [int(row[0]) for row in rows]
+    return hvd.allgather_object(seen), others["items"]
+"""
+    scope = {"__name__": "__main__", "Iterable": td.IterableDataset, "captured": shard(big.numpy())}
+    exec(cell, scope)
+    holder = scope["Item"](0)
+    holder.tensor = shard(big)
+    seen, items = HorovodRunner(np=-2).run(
+        scope["main"],
+        nested={"deep": [holder]},
+        again=holder.tensor,
+        views=shard(list(big)),
+        tensors=shard(td.Subset(td.TensorDataset(big), range(8))),
+        items=shard([scope["Item"](n) for n in range(3)], exact=True),
+        indexed=shard(td.Subset(td.ConcatDataset([range(9)]), [8, 6, 4, 2])),
+        stream=shard(scope["Stream"]()),
+    )
+    assert seen == [
+        {"firsts": [0] * 4, "indexed": [8, 6], "stream": [0, 2]},
+        {"firsts": [1 << 17] * 4, "indexed": [4, 2], "stream": [1, 3]},
+    ]
+    assert [(type(item), item.number) for item in items] == [(scope["Item"], n) for n in (0, 1)]
+    shown = capfd.readouterr().out
+    assert re.search(r"The pickle's size is [\d.]+ KiB", shown)
+    assert re.search(r"own shards, of at most 2\.0\d* MiB", shown)  # four halves of `big`
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "message"),
+    [
+        ({1, 2}, TypeError, "data is a set, which can't be sharded"),
+        ({"x": np.zeros(3), "name": "digits"}, TypeError, r"data\['name'\] is a str"),
+        (np.array(1.0), TypeError, "scalar"),
+        ((), ValueError, "nothing to shard"),
+        ((np.zeros(3), {"y": [1, 2]}), ValueError, r"data\[0\] has 3, data\[1\]\['y'\] has 2"),
+        (td.Dataset(), TypeError, "no __len__"),
+        ([1, 2], ValueError, "2 rows, too few to give each of 3 ranks"),
+        (td.Subset(Squares(), [0]), ValueError, "1 row, too few"),
+        ([1, 2, threading.Lock()], pickle.PicklingError, r"shard\(...\)\[0\]` \(a lock\)"),
+        (td.ConcatDataset([[threading.Lock()] * 3]), pickle.PicklingError, r"`rows.datasets\[0\]"),
+    ],
+)
+def test_bad_data_is_refused_before_any_rank_starts(tmp_path, data, error, message):
+    with pytest.raises(error, match=message):
+        HorovodRunner(np=-3, log_dir=tmp_path / "logs").run(print, rows=shard(data))
+    assert not (tmp_path / "logs").exists()
+
+
+def test_with_no_runner_a_placeholder_acts_as_the_whole():
+    array = np.arange(6.0).reshape(3, 2)
+    part = shard(array)
+    assert (len(part), part.shape, part[1, 1], len(list(part))) == (3, (3, 2), 3, 3)
+    assert np.asarray(part) is array
+    np.testing.assert_array_equal(1 - part / 2, 1 - array / 2)
+    x, _ = shard((array, [1, 2, 3]))
+    assert x is array
+    assert torch.cat([shard(torch.ones(2)), torch.ones(1)]).tolist() == [1, 1, 1]
+    assert len(td.DataLoader(shard(Squares()), batch_size=2)) == 4
+    assert list(pickle.loads(pickle.dumps(shard([1, 2])))) == [1, 2]
+
+
+def accuracy_of_five_rows():
+    right = np.asarray(shard(np.array([False, True, True, True, True]), exact=True))
+    return hvrun.weighted_mean(right.mean(), len(right))
+
+
+def test_exact_evaluation_gives_the_same_at_any_size(on_ranks):
+    results = [
+        accuracy_of_five_rows(),
+        *(r for n in (2, 3) for r in on_ranks(n, accuracy_of_five_rows)),
+    ]
+    assert results == pytest.approx([0.8] * 6, abs=1e-15)
+
+
+def test_weighted_mean_of_structures_ignores_a_rank_with_no_rows(on_ranks):
+    def main():
+        value, rows = [(math.nan, 0), (1.0, 1), (5.0, 3)][hvd.rank()]
+        metrics = {"loss": torch.tensor(value, requires_grad=True), "more": [np.float32(value), 2]}
+        with pytest.raises(ValueError, match="different metrics"):
+            hvrun.weighted_mean({hvd.rank(): 1}, 1)
+        with pytest.raises(ValueError, match="No rank has any rows"):
+            hvrun.weighted_mean(1, 0)
+        return hvrun.weighted_mean(metrics, rows)
+
+    assert on_ranks(3, main) == [{"loss": 4.0, "more": [4.0, 2.0]}] * 3
+    with pytest.raises(TypeError, match="0-d tensors"):
+        hvrun.weighted_mean(np.ones(2), 2)
+    with pytest.raises(ValueError, match="count of rows"):
+        hvrun.weighted_mean(1, -1)
+
+
+def test_lists_need_no_package_and_parquet_names_the_extra():
+    code = """
+import sys, hvrun
+assert len(hvrun.shard([1, 2])) == 2
+assert not {"numpy", "pyarrow", "hvrun._engine"} & set(sys.modules)
+sys.modules["pyarrow"] = None
+hvrun.ParquetLoader("data", 1)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stderr.endswith("Run `pip install 'hvrun[data]'`.\n")
