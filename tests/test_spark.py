@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import random
 import shlex
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import psutil
 import pytest
 from support import spark as sessions
@@ -68,9 +70,58 @@ class TestLocalMaster:
         scope = {"__name__": "__main__", "spark": spark, "df": spark.range(3)}
         exec("def a(): return spark\ndef b(): return df.count()\ndef c(): return 1", scope)
         for function, name in (("a", "spark"), ("b", "df")):
-            with pytest.raises(pickle.PicklingError, match=rf"global `{name}`(.|\n)*toPandas"):
+            with pytest.raises(
+                pickle.PicklingError, match=rf"global `{name}`(.|\n)*hvrun.shard\(df\)"
+            ):
                 HorovodRunner(np=2).run(scope[function])
         assert HorovodRunner(np=2).run(scope["c"]) == 1
+
+    @pytest.mark.parametrize("np", [2, -2])
+    def test_data_frames_are_sharded_by_row(self, spark, np, temporary_folder):
+        from pyspark.ml.linalg import Vectors
+
+        def main(even, exact):
+            ids = [int(row) for batch in hvrun.ParquetLoader(even, 7) for row in batch["id"]]
+            return hvd.allgather_object((ids, exact.to_numpy()["features"].tolist()))
+
+        # The partitions hold 3, 0 and 40 rows.
+        uneven = spark.range(0, 120, 1, 3).where("id < 3 or id >= 80")
+        one = spark.createDataFrame([(Vectors.sparse(3, [1], [5.0]),)], ["features"]).coalesce(1)
+        before = set(os.listdir(temporary_folder))
+        parts = HorovodRunner(np=np).run(
+            main, even=hvrun.shard(uneven), exact=hvrun.shard(one, exact=True)
+        )
+        assert parts == [([0, 1, 2, *range(80, 98)], [[0, 5, 0]]), (list(range(98, 119)), [])]
+        assert not spark.sparkContext._jsc.getPersistentRDDs()
+        new = set(os.listdir(temporary_folder)) - before
+        assert not [name for name in new if os.path.exists(f"{temporary_folder}/{name}/rows")]
+
+    def test_a_slow_and_random_frame_is_computed_once_and_is_no_wait_for_slots(self, spark, capfd):
+        def sample(batches):
+            time.sleep(2.5)
+            return (batch[: random.SystemRandom().randrange(2, 500)] for batch in batches)
+
+        counted = spark.sparkContext.accumulator(0)
+
+        def count(batches):
+            for batch in sample(batches):
+                counted.add(batch.num_rows)
+                yield batch
+
+        rows = hvrun.shard(spark.range(0, 1000, 1, 2).mapInArrow(count, "id long"), exact=True)
+        runner = HorovodRunner(np=2, env={"HOROVOD_SPARK_START_TIMEOUT": "2"})
+        ids = runner.run(lambda: hvd.allgather(rows.to_numpy()["id"]))
+        assert len(ids) == len(numpy.unique(ids)) == counted.value
+        assert "Waiting for" not in capfd.readouterr().err
+
+    def test_a_frame_with_too_few_rows_or_no_runner(self, spark, monkeypatch):
+        frame = spark.range(0, 1, 1, 1)
+        with pytest.raises(ValueError, match="1 row, too few"):
+            HorovodRunner(np=2).run(print, rows=hvrun.shard(frame))
+        assert hvrun.shard(frame).to_pandas().id.tolist() == [0]
+        monkeypatch.setattr(spark.sparkContext, "master", "yarn")
+        with pytest.raises(ValueError, match=r"on a cluster \(yarn\).*positive np"):
+            HorovodRunner(np=-2).run(print, rows=hvrun.shard(frame))
 
     @pytest.mark.parametrize("fault", ["exception", "signal"])
     def test_a_failure_comes_without_a_java_stack(self, fault, tmp_path, capfd):
@@ -174,15 +225,17 @@ def test_executors_that_share_no_memory_use_gloo(tmp_path, monkeypatch, need):
     wrapper.chmod(0o755)
     monkeypatch.setenv("PYSPARK_PYTHON", str(wrapper))
 
-    def main():
+    def main(rows=None):
         import settings
         from layers import dense
 
-        total = hvd.allreduce(dense.WIDTH * settings.DEPTH, op=hvd.Sum)
+        total = hvd.allreduce(
+            dense.WIDTH * settings.DEPTH + rows.to_numpy()["id"].sum(), op=hvd.Sum
+        )
         return total, hvd.local_size(), hvd.cross_size(), "torch" in sys.modules
 
-    with sessions.session("local-cluster[2,1,1024]"):
-        assert HorovodRunner(np=0).run(main) == (48, 1, 2, True)
+    with sessions.session("local-cluster[2,1,1024]") as spark:
+        assert HorovodRunner(np=0).run(main, rows=hvrun.shard(spark.range(4))) == (54, 1, 2, True)
         with pytest.raises(ValueError, match="needs one host, but the ranks are on 2"):
             HorovodRunner(np=2, transport="shm").run(main)
         with pytest.raises(RankError, match=r"needs 3 .* has 2"):

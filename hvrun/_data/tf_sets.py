@@ -11,7 +11,7 @@ from hvrun._data.ranges import Share
 from hvrun._data.source import Source
 from hvrun._launch.per_rank import Deliver, Rebuilt
 
-_ALL = 1 << 40
+_READ_ELEMENTS = 256  # at a time; tf.data may allocate a whole batch before it has the elements
 
 
 class DatasetSource(Source):
@@ -36,12 +36,12 @@ class DatasetSource(Source):
                 "and call hvrun.shard inside the rank, or repeat it there after sharding."
             )
         spec, size = self._dataset.element_spec, len(shares)
-        stacked = next(iter(self._dataset.batch(_ALL)), None) if _is_uniform(spec) else None
-        if stacked is None:
+        blocks = list(self._dataset.batch(_READ_ELEMENTS)) if _is_uniform(spec) else []
+        if not blocks:
             elements = list(self._dataset)
             kept = shares[0].kept(len(elements))
             return [Rebuilt(_from_elements, elements[n:kept:size], spec) for n in range(size)]
-        columns = tf.nest.flatten(stacked)
+        columns = [tf.concat(each, 0) for each in zip(*map(tf.nest.flatten, blocks), strict=True)]
         kept = shares[0].kept(len(columns[0]))
         return (
             Rebuilt(_from_columns, [column[n:kept:size] for column in columns], spec)
