@@ -1,9 +1,22 @@
 """Run Horovod and HorovodRunner code unchanged on today's PyTorch, TensorFlow and Spark."""
 
 from hvrun._aliases import prefer_aliases
+from hvrun._checkpoint.checkpoints import Checkpoints
 from hvrun._control.driver_log import log_to_driver
+from hvrun._data.loader import ParquetLoader
+from hvrun._data.metrics import weighted_mean
+from hvrun._data.shard import shard
 from hvrun._errors import RankError
 from hvrun._runner import HorovodRunner
 
 __version__ = "0.1.0"
-__all__ = ["HorovodRunner", "RankError", "log_to_driver", "prefer_aliases"]
+__all__ = [
+    "Checkpoints",
+    "HorovodRunner",
+    "ParquetLoader",
+    "RankError",
+    "log_to_driver",
+    "prefer_aliases",
+    "shard",
+    "weighted_mean",
+]

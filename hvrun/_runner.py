@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import operator
 import os
 import sys
@@ -22,6 +23,7 @@ class HorovodRunner:
         driver_log_verbosity: "all" shows the ranks' output on the driver as it comes, which a
             negative `np` always does. "log_callback_only" shows only `log_to_driver`'s.
         transport: "shm" or "gloo", in place of the best one that the ranks' hosts allow.
+        zero: A ZeRO stage from 1 to 3, a DeepSpeed config or its path. PyTorch only.
         env: Environment variables for the ranks.
         log_dir: Where each job gets its folder of logs, by default the temporary folder.
     """
@@ -32,6 +34,7 @@ class HorovodRunner:
         np: int,
         driver_log_verbosity: str = "log_callback_only",
         transport: str | None = None,
+        zero: int | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -51,6 +54,10 @@ class HorovodRunner:
             if transport not in TRANSPORTS:
                 raise ValueError(f"transport must be one of {TRANSPORTS}, not {transport!r}.")
             self._env["HVRUN_TRANSPORT"] = transport
+        if zero not in (None, 0):
+            from hvrun import _zero_config
+
+            self._env["HVRUN_ZERO"] = json.dumps(_zero_config.read(zero))
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser()
 
     def run(self, main: Callable[..., _Result], **kwargs: Any) -> _Result:
@@ -85,7 +92,8 @@ class HorovodRunner:
             from hvrun._launch.spark import SparkBackend
 
             backend = SparkBackend(np, settings.start_timeout)
-        description = job.Job(call, settings, variables, self._log_dir, self._line_prefix)
+        log_dir = self._log_dir or settings.log_dir
+        description = job.Job(call, settings, variables, log_dir, self._line_prefix)
         result: _Result = supervisor.run(description, backend)
         return result
 

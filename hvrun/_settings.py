@@ -5,7 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+from hvrun import _zero_config
 
 TRANSPORTS = ("auto", "shm", "gloo")
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
@@ -41,6 +44,9 @@ class Settings:
 
     transport: str = _setting("HVRUN_TRANSPORT", _transport, "auto")
     sync_replicas: bool = _setting("HVRUN_SYNC_REPLICAS", _switch, True)
+    zero: _zero_config.Config | None = _setting("HVRUN_ZERO", _zero_config.read_setting, None)
+    log_dir: Path | None = _setting("HVRUN_LOG_DIR", lambda text: Path(text).expanduser(), None)
+    maggy_np: int | None = _setting("HVRUN_MAGGY_NP", int, None)
     start_timeout: float = _setting("HOROVOD_SPARK_START_TIMEOUT", _seconds, 600.0)
     dynamic_process_sets: bool = _setting("HOROVOD_DYNAMIC_PROCESS_SETS", _switch, False)
     timeline: str = _setting("HOROVOD_TIMELINE", str, "")

@@ -20,6 +20,7 @@ _ADAPTERS = {
     "keras": "hvrun.keras._keeper",
     "tf_keras": "hvrun.keras._keeper",
     "torch": "hvrun.torch._keeper",
+    "deepspeed": "hvrun.torch._keeper",
 }
 
 

@@ -28,7 +28,7 @@ class Engine(Protocol):
 
     def report(self) -> Report: ...
 
-    def close(self, final: bool) -> None: ...
+    def leave(self, result: object, final: bool) -> None: ...
 
 
 class Link:
@@ -86,10 +86,10 @@ class Link:
             self._last_ping = now
             self.send(Waiting(waited))
 
-    def finish(self) -> None:
+    def finish(self, result: object) -> None:
         """Tell the peers that this rank will take part in nothing more."""
         if self.engine:
-            self.engine.close(final=True)
+            self.engine.leave(result, final=True)
         else:
             self.send(Departure(self.generation + 1, final=True))
 

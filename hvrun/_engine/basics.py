@@ -47,7 +47,7 @@ def init(
 def shutdown() -> None:
     """Stop. Operations that need this rank fail on the others. `init` may be called again."""
     if runtime.active:
-        runtime.active.close()
+        runtime.active.leave(runtime.KEEP_ALL, final=False)
 
 
 def is_initialized() -> bool:

@@ -35,6 +35,8 @@ class Collective:
     """Said of this operation in reports of stalls."""
     concurrent = False
     """Whether the caller's graph runs on during the wait, and so may still submit more."""
+    patient = False
+    """Whether a long wait is normal, and so no stall."""
     finish: Callable[[Any], Any] | None = None
     """Turns the outcome into the caller's result, on whichever thread completes it."""
 

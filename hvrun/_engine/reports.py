@@ -64,7 +64,7 @@ def report(generation: int, groups: Sequence[Group]) -> Report:
 
 
 def _waited(group: Group, collective: Collective, now: float) -> float:
-    if collective.started:
+    if collective.started or collective.patient:
         return 0.0
     # A join lasts as long as the others train. It stalls only when they do.
     since = max(collective.created, group.progressed if collective.name == JOIN else 0)

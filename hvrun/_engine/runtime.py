@@ -6,6 +6,7 @@ import atexit
 import itertools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from hvrun._control import link
@@ -21,6 +22,8 @@ from hvrun._transport import choice
 
 _FOREIGN_SIZES = ("HOROVOD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
+KEEP_ALL = object()
+
 active: Runtime | None = None
 _starting = threading.Lock()
 
@@ -29,9 +32,13 @@ def current() -> Runtime:
     """Return the runtime. Under the runner the first one starts by itself, at first use."""
     if active:
         return active
-    if link.current and not link.current.generation:
+    if is_usable():
         return start()
     raise NotInitializedError
+
+
+def is_usable() -> bool:
+    return bool(active or (link.current and not link.current.generation))
 
 
 def start() -> Runtime:
@@ -68,6 +75,8 @@ class Runtime:
         self.handle_numbers = itertools.count(1)
         self.shared: dict[Any, Any] = {}
         """For state of the adapters that must end with this runtime."""
+        self.farewells: list[Callable[[object], None]] = []
+        """Called before an orderly end with the rank's result, or with KEEP_ALL at `shutdown`."""
         self._group_keys = itertools.count()
         self._generation = 0
         if own_link:
@@ -99,6 +108,16 @@ class Runtime:
 
     def report(self) -> Report:
         return reports.report(self._generation, list(self.groups.values()))
+
+    def bid_farewell(self, result: object) -> None:
+        while self.farewells and os.getpid() == self._pid:
+            self.farewells.pop()(result)
+
+    def leave(self, result: object, final: bool) -> None:
+        try:
+            self.bid_farewell(result)
+        finally:
+            self.close(final)
 
     def close(self, final: bool = False) -> None:
         global active

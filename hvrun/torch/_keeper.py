@@ -15,6 +15,7 @@ from hvrun._checkpoint import sharded
 from hvrun._checkpoint.keepers import MODEL, OPTIMIZER, Keeper, is_stateful
 from hvrun._transport.arithmetic import Array
 from hvrun.torch._state import load_exactly
+from hvrun.torch._zero.module_state import ModuleState
 
 _COMPILED = "_orig_mod"
 
@@ -33,11 +34,10 @@ class _Module(_Stateful):
     kind, order = "torch.module", MODEL
 
     def __init__(self, target: nn.Module) -> None:
-        self.sharded = sharded.registry.get(target)
         while (inner := _wrapped_by(target)) is not None:
             target = inner
-            self.sharded = self.sharded or sharded.registry.get(target)
         super().__init__(target)
+        self.sharded = sharded.registry.get(target) or ModuleState.of(target)
 
     def write(self, state: Any, stem: Path) -> None:
         super().write(_renamed(state, _plain_key), stem)
@@ -57,9 +57,10 @@ class _Optimizer(_Stateful):
         super().__init__(target)
         self.sharded = sharded.registry.get(target)
         self._class = getattr(target, "_plain_class", type(target))
-        if not self.sharded and not any(map(nn.parameter.is_lazy, self._parameters())):
+        is_flat = self.sharded and self._class is type(target)  # as DeepSpeed's own are
+        if not is_flat and not any(map(nn.parameter.is_lazy, self._parameters())):
             # torch checks neither, and would fail only at the next step.
-            elements = sum(parameter.numel() for parameter in self._parameters())
+            elements = sum(getattr(p, "ds_numel", p.numel()) for p in self._parameters())
             self.description = f"{self._class.__name__} over {elements} weights"
 
     def load(self, state: Any) -> None:
@@ -115,6 +116,8 @@ def keeper_for(target: Any, objects: Mapping[str, Any]) -> Keeper | None:
     for cls, keeper in _KEEPERS.items():
         if isinstance(target, cls):
             return keeper(target)
+    if type(target).__module__.startswith("deepspeed.") and target in sharded.registry:
+        return _Optimizer(target)  # though no subclass of torch's
     return _Stateful(target) if is_stateful(target) else None
 
 
@@ -139,10 +142,9 @@ def read_file(path: Path) -> Any:
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        inner: nn.Module = module.module
-        return inner
-    return module._modules.get(_COMPILED)
+    is_engine = any(cls.__name__ == "DeepSpeedEngine" for cls in type(module).__mro__)
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return module._modules.get("module" if is_engine or is_parallel else _COMPILED)
 
 
 def _plain_key(key: str) -> str:

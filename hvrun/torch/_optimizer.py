@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hvrun._engine import options, replicas
+from hvrun._engine import options, replicas, runtime
 from hvrun._engine.compression import NoneCompressor
 from hvrun._engine.process_sets import ProcessSet, global_process_set, group_of
 from hvrun._engine.reductions import Allreduce, check_reduction
@@ -59,7 +59,7 @@ def DistributedOptimizer(
         raise NotImplementedError("Adasum works only on the global process set.")
 
     base: Any = getattr(optimizer, "_plain_class", type(optimizer))
-    wrapped: _Distributed = object.__new__(_distributed_class(base))
+    wrapped: Any = object.__new__(_distributed_class(_mixin(), base))
     vars(wrapped).update(vars(optimizer))
     if vars(wrapped).pop("step", None):  # a scheduler's wrapper, which would step the original
         vars(optimizer)["_opt_called"] = True  # or that scheduler warns that no step was taken
@@ -239,9 +239,17 @@ class _Distributed(torch.optim.Optimizer):
                 parameter.copy_(bridge.wrap(value, parameter))
 
 
+def _mixin() -> type:
+    if not runtime.current().settings.zero:
+        return _Distributed
+    from hvrun.torch._zero.optimizer import ZeroOptimizer
+
+    return ZeroOptimizer
+
+
 @functools.cache
-def _distributed_class(base: type[torch.optim.Optimizer]) -> type[_Distributed]:
-    return type(base.__name__, (_Distributed, base), {"_plain_class": base})
+def _distributed_class(mixin: type, base: type[torch.optim.Optimizer]) -> type:
+    return type(base.__name__, (mixin, base), {"_plain_class": base})
 
 
 def _keep_sharing(optimizer: torch.optim.Optimizer) -> None:

@@ -20,9 +20,12 @@ class PassEnd(Generic[_T]):
         self._queued: Callable[[], object] = lambda: None
         self._end_eagerly = torch.compiler.disable(self._end)
 
-    def note(self, item: _T) -> None:
+    def note(self, item: _T) -> bool:
+        """Return whether this is the first in its pass."""
+        first = self._queued() is None
         self._noted.add(item)
         self._queue()
+        return first
 
     def _queue(self) -> None:
         # Autograd holds the callback for as long as the pass lasts, whether it fails or not.

@@ -42,6 +42,9 @@ def broadcast_optimizer_state(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("The state of LBFGS can't be broadcast.")
+    if hasattr(optimizer, "_broadcast_sharded"):
+        optimizer._broadcast_sharded(root_rank)
+        return
     is_root = runtime.current().placement.rank == root_rank
     saved = optimizer.state_dict() if is_root else {"state": {}}
     # Tensors travel apart from the pickle, which would copy them several times.

@@ -1,0 +1,1 @@
+"""ZeRO through DeepSpeed, which is imported only when training starts."""

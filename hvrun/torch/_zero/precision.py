@@ -1,0 +1,63 @@
+"""Let a loop that is written for float32 call a model that runs in bfloat16 or float16."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from hvrun._zero_config import Config
+
+
+def dtype_of(config: Config) -> torch.dtype:
+    for key, dtype in {
+        "fp16": torch.half,
+        "bf16": torch.bfloat16,
+        "bfloat16": torch.bfloat16,
+    }.items():
+        if config.get(key, {}).get("enabled"):
+            return dtype
+    return torch.float32
+
+
+def call(model: Callable[..., Any], dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
+    def lower(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.as_subclass(torch.Tensor) if isinstance(tensor, ToScale) else tensor
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def lift(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.float() if tensor.dtype == dtype else tensor
+        return _mark(tensor) if dtype == torch.half else tensor
+
+    args, kwargs = tree_map_only(torch.Tensor, lower, (args, kwargs))
+    return tree_map_only(torch.Tensor, lift, model(*args, **kwargs))
+
+
+class ToScale(torch.Tensor):
+    """A float16 model's output, or what is computed from it. Its `backward()` scales the loss."""
+
+    wanted: ClassVar[Callable[[], float]]
+    applied: ClassVar[float] = 1.0
+    """The scale of the pass that is running."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is not torch.Tensor.backward:
+                result = function(*args, **kwargs or {})
+                return tree_map_only(torch.Tensor, _mark, result)
+            cls.applied = cls.wanted()
+            try:
+                return function(args[0] * cls.applied, *args[1:], **kwargs or {})
+            finally:
+                cls.applied = 1.0
+
+
+def _mark(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.as_subclass(ToScale) if type(tensor) is torch.Tensor and tensor.grad_fn else tensor
+    )

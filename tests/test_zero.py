@@ -1,0 +1,302 @@
+"""Under ZeRO, on real DeepSpeed, a Horovod script trains as one process would."""
+
+import copy
+import io
+import pickle
+import random
+
+import horovod.torch as hvd
+import pytest
+import torch
+from support.zero import Alone, Network, Sharded, assert_close, compare, rows, stages, steps, zero
+from torch import nn, optim
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.utils.checkpoint import checkpoint
+
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+
+
+@stages
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_horovod_script_matches_one_process(on_ranks, stage, size):
+    def train(way):
+        model = Network(seed=hvd.rank() if isinstance(way, Sharded) else 0)
+        decayed = [p for p in model.parameters() if p.ndim > 1]
+        others = [p for p in model.parameters() if p.ndim <= 1]
+        groups = [{"params": decayed, "weight_decay": 0.1}, {"params": others, "lr": 0.02}]
+        optimizer = way.wrap(optim.AdamW(groups, 0.01, weight_decay=0), model.named_parameters())
+        scheduler = optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+        norms = []
+        for index in range(8):
+            (10 * way.loss(model, index)).backward()
+            if index % 3 == 2 or index == 7:
+                norms.append(clip_grad_norm_(model.parameters(), 5.0))
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+        assert min(norms) > 5
+        return model.state_dict(), optimizer.state_dict()["state"], torch.stack(norms) / 100
+
+    on_ranks(size, lambda: compare(train), env={"HVRUN_ZERO": str(stage)})
+
+
+@stages
+def test_it_is_deepspeed_that_holds_a_share_of_everything(on_ranks, stage):
+    def main():
+        import gc
+
+        import deepspeed
+
+        model = nn.Sequential(nn.Linear(600, 600), nn.Linear(600, 600))
+        optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()))
+        shapes = []
+        optimizer.register_step_post_hook(
+            lambda inner, *_: shapes.append(sum(s["exp_avg"].numel() for s in inner.state.values()))
+        )
+        model(torch.ones(1, 600)).sum().backward()
+        optimizer.step()
+        engines = [x for x in gc.get_objects() if type(x) is deepspeed.DeepSpeedEngine]
+        [engine] = [each for each in engines if not getattr(each, "_destroyed", False)]
+        assert (engine.zero_optimization_stage(), engine.global_steps) == (stage, 1)
+        assert torch.distributed.get_backend() == "gloo"
+        assert model[0].weight.numel() == (0 if stage == 3 else 360_000)
+        return shapes
+
+    assert on_ranks(2, main, env={"HVRUN_ZERO": str(stage)}) == [[360_600]] * 2
+
+
+@stages
+@pytest.mark.parametrize("section", [{}, OFFLOAD], ids=["", "offload"])
+def test_random_loops_match_one_process(on_ranks, stage, section):
+    def train(way, seed):
+        dice, model = random.Random(seed), Network()
+        make = dice.choice(
+            [
+                lambda p: optim.SGD(p, 0.05, momentum=0.9, weight_decay=0.1, nesterov=True),
+                lambda p: optim.Adagrad(p, 0.05, initial_accumulator_value=0.1),
+                lambda p: optim.NAdam(p, 0.01, eps=1e-3, weight_decay=0.1),
+                lambda p: optim.RMSprop(p, 0.005, eps=1e-3, centered=True, foreach=True),
+                lambda p: optim.Adam(p, 0.01, eps=1e-3, amsgrad=True, fused=True),
+            ]
+        )
+        model.body[0].requires_grad_(dice.random() < 0.5)
+        optimizer = way.wrap(make(model.parameters()))
+        for step in range(4):
+            model.body[0].requires_grad_(step > 0 or model.body[0].bias.requires_grad)
+            dice.choice([optimizer, model]).zero_grad(set_to_none=dice.random() < 0.7)
+            for index in range(dice.randint(1, 3)):
+                choice = dice.randrange(2)
+                by_rank = stage < 3 and dice.random() < 0.5
+                head = (lambda rank: rank % 2) if by_rank else (lambda _, choice=choice: choice)
+                way.loss(model, 10 * step + index, head).backward()
+                dice.choice(
+                    [
+                        lambda: None,
+                        lambda: clip_grad_norm_(model.parameters(), 0.5),
+                        lambda: clip_grad_norm_(model.body.parameters(), 0.05, float("inf")),
+                        lambda: clip_grad_value_(model.parameters(), 0.1),
+                        lambda: model.body.zero_grad(),
+                        lambda: model.gain.grad.data.mul_(2),
+                    ]
+                )()
+            optimizer.step()
+        return model
+
+    def main():
+        for seed in range(8):
+            compare(lambda way, seed=seed: train(way, seed))
+
+    on_ranks(3, main, env=zero(stage, section))
+
+
+@stages
+@pytest.mark.parametrize("section", [{}, OFFLOAD], ids=["", "offload"])
+def test_grad_scaler_skips_a_step_on_all_ranks(on_ranks, stage, section):
+    def train(way):
+        model, scaler = Network(), torch.amp.GradScaler("cpu", init_scale=256.0)
+        optimizer = way.wrap(optim.SGD(model.parameters(), 0.1))
+        for index in range(4):
+            optimizer.zero_grad()
+            overflows = index == 1 and (isinstance(way, Alone) or hvd.rank() == 1)
+            scaler.scale(way.loss(model, index) * (1e38 if overflows else 1)).backward()
+            if index % 2 == 0:
+                scaler.unscale_(optimizer)
+                clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 128
+        return model
+
+    on_ranks(2, lambda: compare(train), env=zero(stage, section))
+
+
+@stages
+def test_two_models_a_closure_and_sums(on_ranks, stage):
+    def train(way):
+        critic, maker = Network(), nn.Linear(5, 5)
+        mine = isinstance(way, Sharded)
+        rate = 0.02 if mine else 0.02 * hvd.size()
+        for_critic = way.wrap(optim.SGD(critic.parameters(), rate), op=hvd.Sum)
+        for_maker = way.wrap(optim.Adam(maker.parameters(), 0.01))
+        for index in range(3):
+            critic.zero_grad()  # of what the maker's pass has left
+            for_critic.step(lambda index=index: way.loss(critic, index).backward())
+            maker.zero_grad()
+            way.loss(lambda inputs, head: critic(maker(inputs)), index).backward()
+            for_maker.step()
+        return critic.state_dict(), maker.state_dict()
+
+    on_ranks(2, lambda: compare(train), env=zero(stage))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_loops_that_only_replicated_weights_allow(on_ranks, stage):
+    """Weights in the loss, changed by hand or used twice; and a rank that skips a pass."""
+
+    def train(way):
+        model = Network()
+        optimizer = way.wrap(optim.SGD(model.parameters(), 0.05, momentum=0.9))
+
+        def twice(inputs, head):
+            inputs = inputs.clone().requires_grad_()
+            return sum(checkpoint(model, inputs * k, use_reentrant=True) for k in (1, 2))
+
+        for index in range(3):
+            optimizer.zero_grad()
+            (way.loss(twice, index) + model.heads[1].weight.square().sum()).backward()
+            if isinstance(way, Alone) or hvd.rank() == 0:
+                (model.gain * (hvd.size() if isinstance(way, Sharded) else 1)).backward()
+            optimizer.step()
+            model.body[0].weight.data.clamp_(-0.2, 0.2)
+        optimizer.zero_grad()
+        model.gain.grad = torch.tensor(3.0)
+        optimizer.step()
+        return model
+
+    on_ranks(2, lambda: compare(train), env=zero(stage))
+
+
+@stages
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_under_a_float32_loop(on_ranks, stage, precision):
+    def train(way):
+        model = Network()
+        optimizer = way.wrap(optim.SGD(model.parameters(), 5e4))
+        for index in range(4):
+            optimizer.zero_grad()
+            (1e-6 * way.loss(model, index)).backward()  # lost in float16, unless it is scaled
+            clip_grad_norm_(model.parameters(), 3e-6)
+            optimizer.step()
+        if isinstance(way, Sharded):
+            assert model.gain.dtype == {"bf16": torch.bfloat16, "fp16": torch.half}[precision]
+        return model
+
+    tolerance = {"bf16": 0.005, "fp16": 0.002}[precision]
+    on_ranks(2, lambda: compare(train, tolerance), env=zero(stage, **{precision: {"enabled": 1}}))
+
+
+@stages
+def test_rank_0_alone_may_save_as_horovod_scripts_do(on_ranks, stage):
+    def main():
+        def fresh(way, seed=0):
+            model = Network(seed)
+            return model, way.wrap(optim.Adam(model.parameters(), 0.01))
+
+        model, optimizer = fresh(Sharded())
+        steps(Sharded(), model, optimizer, range(2))
+        file = io.BytesIO()
+        if hvd.rank() == 0:
+            torch.save([model.state_dict(), optimizer.state_dict()], file)
+        steps(Sharded(), model, optimizer, range(2, 4))
+        expected = steps(Alone(), *fresh(Alone()), range(4)).state_dict()
+        assert_close(model.state_dict(), expected)
+
+        model, optimizer = fresh(Sharded(), seed=1)
+        if hvd.rank() == 0:
+            file.seek(0)
+            for target, state in zip([model, optimizer], torch.load(file), strict=True):
+                target.load_state_dict(state)
+        hvd.broadcast_parameters(model.state_dict(), 0)
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        assert_close(steps(Sharded(), model, optimizer, range(2, 4)).state_dict(), expected)
+
+    on_ranks(2, main, env=zero(stage))
+
+
+@stages
+def test_weights_can_be_set_and_given_to_a_new_optimizer(on_ranks, stage):
+    def train(way):
+        model = Network()
+        optimizer = way.wrap(optim.Adam(model.parameters(), 0.01))
+        best = copy.deepcopy(steps(way, model, optimizer, range(1)).state_dict())
+        steps(way, model, optimizer, range(1, 3)).load_state_dict(best)
+        steps(way, model, optimizer, range(3, 4))
+        return steps(way, model, way.wrap(optim.SGD(model.parameters(), 0.1)), range(2))
+
+    on_ranks(2, lambda: compare(train), env=zero(stage))
+
+
+def test_replicated_weights_pickle_at_their_own_size(on_ranks):
+    def main():
+        model = nn.Sequential(*(nn.Linear(50, 50) for _ in range(8)))
+        before = len(pickle.dumps(model))
+        optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()))
+        model(torch.ones(50)).sum().backward()
+        optimizer.step()
+        assert len(pickle.dumps(model)) < 1.05 * before
+        assert torch.equal(copy.deepcopy(model)[0].weight, model[0].weight)
+        state = pickle.loads(pickle.dumps(optimizer)).state_dict()["state"]
+        assert state[0]["exp_avg"].shape == (50, 50)
+
+    on_ranks(2, main, env=zero(2))
+
+
+def test_what_cannot_be_sharded_is_refused(on_ranks):
+    def main():
+        def wrap(model, cls=optim.Adam, **options):
+            return hvd.DistributedOptimizer(cls(model.parameters()), **options)
+
+        with pytest.raises(ValueError, match="Adafactor needs them whole"):
+            wrap(Network(), optim.Adafactor)
+        with pytest.raises(ValueError, match=r"float32 parameters, and some are torch\.float64"):
+            wrap(Network().double())
+        with pytest.raises(ValueError, match="Adasum"):
+            wrap(Network(), op=hvd.Adasum)
+        original = optim.Adam((model := Network()).parameters())
+        optimizer = hvd.DistributedOptimizer(original)
+        Sharded().loss(model, 0).backward()
+        for misuse in (original.step, lambda: model.gain.grad + 1, lambda: model.gain.grad.item()):
+            with pytest.raises(RuntimeError, match=r"p\.grad can't be used"):
+                misuse()
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="uses up the gradients"):
+            clip_grad_norm_(model.parameters(), 1)
+        with pytest.raises(RuntimeError, match="can't be added once training has begun"):
+            optimizer.add_param_group({"params": nn.Parameter(torch.ones(1))})
+        with pytest.warns(UserWarning, match="Call zero_grad"):
+            Sharded().loss(model, 0).backward()
+        wrap(model)
+        with pytest.raises(RuntimeError, match="a newer one took its parameters"):
+            optimizer.step()
+
+    on_ranks(2, main, env=zero(2))
+
+
+def test_stage_3_says_what_it_needs(on_ranks):
+    def main():
+        model = Network()
+        optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()))
+        with pytest.raises(RuntimeError, match=r"calls as model\(\.\.\.\)"):
+            model.forward(rows(0)[0]).sum().backward()
+        optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()))
+        steps(Sharded(), model, optimizer, range(1))
+        lone = r"rank 0   a call of the model\n  rank 1   optimizer.step\(\)\n.*every rank must"
+        with pytest.raises(hvd.HorovodInternalError, match=lone):
+            optimizer.step() if hvd.rank() else model(rows(0)[0])
+        optimizer.zero_grad()
+        with pytest.raises(hvd.HorovodInternalError, match="same layers in the same order"):
+            model(rows(0)[0], head=1 + hvd.rank())
+
+    on_ranks(2, main, env=zero(3))
