@@ -25,6 +25,18 @@ def load(folder: Path | None) -> tuple[Split, Split]:
     return (images[:4000], labels[:4000]), (images[4000:], labels[4000:])
 
 
+def write_parquet(source: Path | None, folder: Path, rows: int | None = None) -> tuple[str, str]:
+    """Write the two sets with the columns `image` and `label`, and return their paths."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    paths = str(folder / "train.parquet"), str(folder / "test.parquet")
+    for (pixels, labels), path in zip(load(source), paths, strict=True):
+        column = pa.FixedSizeListArray.from_arrays(pixels[:rows].reshape(-1), 784)
+        pq.write_table(pa.table({"image": column, "label": labels[:rows]}), path)
+    return paths
+
+
 def _read_idx(folder: Path, split: str) -> Split:
     def read(kind: str, header_bytes: int) -> np.ndarray:
         data = gzip.decompress((folder / f"{split}-{kind}-ubyte.gz").read_bytes())

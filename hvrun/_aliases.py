@@ -1,16 +1,16 @@
-"""Make `import horovod` and `import sparkdl` find hvrun's packages of those names."""
+"""Make imports of `horovod`, `maggy` and `sparkdl` find hvrun's packages of those names."""
 
 import os
 import sys
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "aliases")
-_NAMES = ("horovod", "sparkdl")
+_NAMES = ("horovod", "maggy", "sparkdl")
 
 
 def prefer_aliases() -> None:
-    """Put hvrun's `horovod` and `sparkdl` first on `sys.path`.
+    """Put hvrun's `horovod`, `maggy` and `sparkdl` first on `sys.path`.
 
-    Call this before importing either, where an old install shadows them or where the installer
+    Call this before importing them, where an old install shadows them or where the installer
     skipped `.pth` files.
     """
     for name in _NAMES:

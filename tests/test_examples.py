@@ -36,6 +36,29 @@ def test_digits_on_tf_keras_with_a_ckpt_file():
     assert accuracy_of("train_keras.py", TF_USE_LEGACY_KERAS="1") >= 0.80
 
 
+def maggy_example(script, *arguments):
+    command = [sys.executable, EXAMPLES / script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout, float(done.stdout.rpartition("Test accuracy:")[2])
+
+
+def test_the_deepspeed_notebook_trains_in_float16_on_cpus(fashion):
+    shown, accuracy = maggy_example(
+        "maggy_deepspeed.py", "--width=3", "--rows=400", "--data", fashion
+    )
+    assert "0: Peak memory" in shown
+    assert accuracy >= 0.45
+
+
+def test_the_resnet_notebook_learns_a_petastorm_data_set_by_heart():
+    url = (Path(__file__).parent / "data" / "petastorm-fashion").as_uri()
+    options = "--channels=1", "--width=8", "--epochs=16", "--batch-size=16"
+    shown, accuracy = maggy_example("maggy_resnet.py", url, url, *options)
+    assert f"0: Epoch 16: test accuracy {accuracy:.3f}" in shown
+    assert accuracy >= 0.5
+
+
 @pytest.mark.spark
 @pytest.mark.parametrize("master", ["local[2]", "local-cluster[2,1,1024]"])
 def test_fashion_mnist_on_spark(master, fashion):

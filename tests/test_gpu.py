@@ -4,16 +4,21 @@ import horovod.torch as hvd
 import pytest
 import torch
 from support.torch_models import batch, compare, network
+from support.zero import Network, stages, zero
+from support.zero import compare as compare_sharded
 from torch import nn, optim
 from torch.testing import assert_close
+
+import hvrun
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="These tests need a CUDA device."),
-    pytest.mark.parametrize("transport", ["shm", "gloo"]),
 ]
+transports = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
 
+@transports
 def test_collectives_keep_the_device(on_ranks, transport):
     def main():
         rank = hvd.rank()
@@ -38,6 +43,7 @@ def test_collectives_keep_the_device(on_ranks, transport):
     on_ranks(2, main, transport)
 
 
+@transports
 def test_training_matches_one_process(on_ranks, transport):
     def train(wrap, ranks):
         distributed = wrap is hvd.DistributedOptimizer
@@ -59,3 +65,33 @@ def test_training_matches_one_process(on_ranks, transport):
         return model
 
     on_ranks(3, lambda: compare(train, tolerance=1e-8), transport)
+
+
+@stages
+@pytest.mark.parametrize("size", [1, 2])  # NCCL, and Gloo since the two share the GPU
+@pytest.mark.parametrize("kind", ["plain", "offload", "bf16", "fp16"])
+def test_zero_matches_one_process(on_ranks, stage, size, kind, tmp_path):
+    def train(way):
+        for until in (2, 4):
+            model = Network(seed=until - 2).cuda()
+            optimizer = way.wrap(optim.SGD(model.parameters(), 0.1, momentum=0.9))
+            checkpoints = hvrun.Checkpoints(tmp_path / type(way).__name__)
+            for index in range(checkpoints.restore(model=model, optimizer=optimizer) or 0, until):
+                optimizer.zero_grad()
+                way.loss(lambda x, head, model=model: model(x.cuda()).cpu(), index).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+            checkpoints.save(until, model=model, optimizer=optimizer)
+        return model
+
+    def main():
+        compare_sharded(train, tolerance=0.005 if "16" in kind else 1e-5)
+        return torch.distributed.get_backend()
+
+    section = (
+        {"offload_optimizer": {"device": "cpu", "pin_memory": True}} if kind == "offload" else {}
+    )
+    half = {"bf16": {"enabled": True}, "fp16": {"enabled": True, "initial_scale_power": 8}}
+    config = zero(stage, section, **{kind: half[kind]} if kind in half else {})
+    backends = on_ranks(size, main, env=config, startup_env={"DS_ACCELERATOR": "cuda"})
+    assert backends[0] == ("nccl" if size == 1 else "gloo")

@@ -57,6 +57,26 @@ class TestLocalMaster:
         assert ("[1,1]<stdout>:printed" in shown) == (verbosity == "all")
         assert [log.read_text() for log in tmp_path.glob("*/*")] == ["printed\n"] * 2
 
+    def test_maggy_takes_every_slot(self, capfd):
+        from maggy import experiment
+        from maggy.config import TorchDistributedConfig
+
+        def train_fn(module):
+            import torch
+
+            print(type(module()).__name__)
+            return torch.distributed.get_rank()
+
+        def make():
+            import torch
+
+            return torch.nn.Linear(1, 1)
+
+        assert experiment.lagom(train_fn, TorchDistributedConfig(make)) == {"test result": 0.5}
+        shown = capfd.readouterr().out
+        assert "2 ranks in a Spark barrier job" in shown
+        assert "\n1: DistributedDataParallel\n" in shown
+
     def test_one_rank_gets_every_core_though_spark_sets_one_thread(self):
         threads = HorovodRunner(np=1).run(lambda: os.environ["OMP_NUM_THREADS"])
         assert threads == HorovodRunner(np=-1).run(lambda: os.environ["OMP_NUM_THREADS"])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from hvrun._data.packages import is_instance, require
 from hvrun._data.placeholder import divide
+from hvrun._data.ranges import own_share
 from hvrun._data.source import Source
 
 
@@ -26,7 +27,13 @@ def shard(
             long, and a remainder of fewer rows than ranks is left out.
         storage_options: For the fsspec file system of a URL.
     """
-    return divide(_source_of(data, storage_options), exact)
+    source = _source_of(data, storage_options)
+    if isinstance(data, tuple | MutableMapping) and not own_share(exact):
+        from hvrun._data.arrays import map_leaves
+
+        # A placeholder for each, so that the driver may unpack them.
+        return map_leaves(lambda each: each if each is None else shard(each, exact), data)
+    return divide(source, exact)
 
 
 def is_spark_frame(data: object) -> bool:

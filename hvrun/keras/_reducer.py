@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvrun._engine import options, replicas
+from hvrun._engine import options, replicas, runtime
 from hvrun._engine.collective import flat_bytes
 from hvrun._engine.compression import NoneCompressor
 from hvrun._engine.gradients import Gradient
@@ -75,6 +75,8 @@ class Reducer:
     ) -> None:
         if not isinstance(process_set, ProcessSet):
             raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}.")
+        if runtime.is_usable() and runtime.current().settings.zero:
+            raise ValueError("zero= shards PyTorch's optimizers only, not Keras' or TensorFlow's.")
         self.backend = backend
         self.process_set = process_set
         self.sparse_as_dense = sparse_as_dense

@@ -46,11 +46,14 @@ class Sharded:
 
 
 class Alone:
+    def __init__(self, size=None):
+        self._size = size or hvd.size()
+
     def wrap(self, optimizer, *args, **kwargs):
         return optimizer
 
     def loss(self, model, index, head=lambda rank: 0):
-        shares = [rows(index, rank, hvd.size()) for rank in range(hvd.size())]
+        shares = [rows(index, rank, self._size) for rank in range(self._size)]
         losses = [nn.functional.mse_loss(model(x, head(r)), y) for r, (x, y) in enumerate(shares)]
         return sum(losses) / len(losses)
 

@@ -8,6 +8,7 @@ import inspect
 import logging
 import os
 import sys
+import warnings
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -32,6 +33,8 @@ def load() -> ModuleType:
 def prepare(deepspeed: ModuleType) -> None:
     # This one is compiled at every start, and only serves inference.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # About DeepSpeed's own calls, and on every rank.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is dep", FutureWarning)
     accelerator = deepspeed.get_accelerator()
     if accelerator.device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True  # slow without hardware for it, but right

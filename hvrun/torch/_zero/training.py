@@ -194,7 +194,7 @@ class Training:
         details = self.meetings.meet("the start of training", self.number, lambda: (digest, unused))
         if len({digest for digest, _ in details}) > 1:
             raise MismatchError(
-                "Under ZeRO, every rank's optimizer must list the same parameters in the same order."
+                "Under ZeRO, the ranks' optimizers must list the same parameters in one order."
             )
         for other in others:
             theirs = other._model.weights
@@ -225,3 +225,5 @@ class _Delegate(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for flat in self.param_groups[0]["params"]:
             self._update(flat)
+
+    step.hooked = True  # type: ignore[attr-defined]  # global hooks are for the user's step alone

@@ -1,0 +1,1 @@
+"""Maggy's `lagom`, as a thin front end over the runner."""

@@ -1,0 +1,89 @@
+"""`lagom` in a rank: set things up as Maggy's workers do, and call the user's function."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import random
+from collections.abc import Callable
+from typing import Any
+
+from hvrun._engine import runtime
+from hvrun._engine.objects import allgather_object
+from hvrun._maggy.config import DatasetConfig
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._metrics: list[tuple[int, float]] = []
+
+    def broadcast(self, metric: float, step: int | None = None) -> None:
+        """Keep a metric for the experiment's results."""
+        if step is None:
+            step = self._metrics[-1][0] + 1 if self._metrics else 0
+        self._metrics.append((int(step), float(metric)))
+
+    def log(self, log_msg: object, jupyter: bool = False) -> None:
+        print(log_msg)
+
+
+def train(
+    train_fn: Callable[..., Any], config: DatasetConfig | None, names: list[str]
+) -> list[dict[str, Any]]:
+    """Return every worker's value, or the error that it amounts to, and its metrics."""
+    reporter = Reporter()
+    offered: dict[str, Any] = {"reporter": reporter}
+    if config:
+        offered |= {
+            "module": _set_up(train_fn, config),
+            "hparams": config.hparams,
+            **config._data(),
+        }
+    value = _as_number(train_fn(**{name: offered[name] for name in names}))
+    runtime.current().bid_farewell(None)
+    return allgather_object({"value": value, "metrics": reporter._metrics}, "the end of train_fn")
+
+
+def _set_up(train_fn: Callable[..., Any], config: DatasetConfig) -> Any:
+    import numpy as np
+    import torch
+
+    from hvrun._maggy import loaders, modules
+    from hvrun.torch import _default_group
+
+    if count := torch.cuda.device_count():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+        own = runtime.current().placement.local_rank % count
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[own]
+    os.environ["LOCAL_RANK"] = "0"
+    os.environ.setdefault("NCCL_BLOCKING_WAIT", "1")
+    os.environ.setdefault("NCCL_DEBUG", "INFO")
+    _default_group.create(loaders.device())
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+
+    replacements: dict[tuple[Any, str], Any] = {
+        (torch.utils.data, "DataLoader"): loaders.MaggyDataLoader,
+        **{(torch.optim, name): cls for name, cls in modules.optimizers(config).items()},
+    }
+    # A notebook's `from torch.optim import Adam` was resolved before any of this.
+    scope = getattr(train_fn, "__globals__", {})
+    for (home, name), replacement in replacements.items():
+        scope.update({key: replacement for key in scope if scope[key] is getattr(home, name)})
+        setattr(home, name, replacement)
+    if isinstance(config.module, list):
+        return [modules.wrap(each, config) for each in config.module]
+    return modules.wrap(config.module, config)
+
+
+def _as_number(value: Any) -> float | Exception:
+    if isinstance(value, dict):
+        if "Metric" not in value:
+            return KeyError(
+                f"train_fn returned a dict without 'Metric', of the keys {list(value)}."
+            )
+        value = value["Metric"]
+    if not isinstance(value, numbers.Real):
+        return TypeError(f"train_fn must return a number, and returned a {type(value).__name__}.")
+    return float(value)

@@ -1,0 +1,1 @@
+"""Maggy's names for distributed PyTorch training on hvrun."""

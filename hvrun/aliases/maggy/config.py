@@ -1,0 +1,1 @@
+from hvrun._maggy.config import DatasetConfig as TorchDistributedConfig

@@ -1,0 +1,1 @@
+from hvrun._maggy.loaders import MaggyDataLoader, MaggyPetastormDataLoader
