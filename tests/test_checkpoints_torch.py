@@ -231,3 +231,25 @@ def test_format_1_stays_readable():
     assert repr(optimizer.param_groups[0]["lr"]) == repr(np.float32(0.5))
     history = {1: (float("inf"), b"\xff", {None}), "rows": np.arange(2, dtype=np.int8)}
     assert repr(checkpoints.values) == repr({"history": history})
+
+
+def test_a_scalar_tensor_is_among_the_values(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save(1, best=torch.tensor(0.5), row=torch.ones(2))
+    assert (checkpoints.restore(), checkpoints.values) == (1, {"best": 0.5})
+    with pytest.raises(ValueError, match="Give the folder that holds it"):
+        Checkpoints(tmp_path / "step-00000001").restore()
+
+
+def test_a_lone_save_fails_though_the_others_wait_inside_torch(on_ranks, tmp_path):
+    def main():
+        if not torch.distributed.is_initialized():
+            torch.distributed.init_process_group("gloo")
+        if hvd.rank() == 0:
+            with pytest.raises(
+                hvd.HorovodInternalError, match=r"must call it.*\n  rank 1   running"
+            ):
+                Checkpoints(tmp_path).save(1, best=1)
+        torch.distributed.barrier()
+
+    on_ranks(2, main)

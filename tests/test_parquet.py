@@ -118,8 +118,33 @@ def test_resuming_gives_the_rest(tmp_path_factory, files, batch_size, window, dr
     head = ids(itertools.islice(stopped, round(taken * len(whole))))
     resumed.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
     resumed.set_epoch(resumed.epoch)
-    assert head + ids(resumed) == second
+    assert head + (ids(resumed) if len(head) < len(second) or not head else []) == second
     assert ids(resumed) == third
+
+
+def test_an_epoch_that_zip_has_used_up_is_over(hundred):
+    first, second, resumed = (ParquetLoader(hundred, 10) for _ in range(3))
+    assert sum(1 for _ in zip(first, second, strict=False)) == 10
+    resumed.load_state_dict(second.state_dict())
+    assert (resumed.epoch, len(flat(resumed))) == (1, 100)
+
+
+def test_a_shuffled_epoch_starts_again_over_other_row_groups(hundred, tmp_path):
+    stopped = ParquetLoader(hundred, 10, shuffle=True)
+    resumed = ParquetLoader(write(tmp_path / "other.parquet", *[25] * 4), 10, shuffle=True)
+    next(iter(stopped))
+    with pytest.warns(UserWarning, match="row_groups was"):
+        resumed.load_state_dict(stopped.state_dict())
+    assert sorted(flat(resumed)) == list(range(100))
+
+
+def test_one_rank_may_read_everything(on_ranks, hundred):
+    def main():
+        with pytest.warns(UserWarning, match="shard=False"):
+            own = hvrun.shard([hundred, hundred])
+        return flat(ParquetLoader(own, 10, shard=False))
+
+    assert on_ranks(2, main) == [list(range(100))] * 2
 
 
 def test_resuming_neither_reads_nor_transforms_what_it_skips(tmp_path):

@@ -96,6 +96,32 @@ def test_a_column_keeps_its_form_in_batches_that_happen_to_be_regular(tmp_path):
     assert forms == [(np.float64, object)] * 2
 
 
+def test_categories_time_zones_and_folders_that_only_look_alike(tmp_path):
+    when = pa.array([0] * 100, pa.timestamp("us", "US/Pacific"))
+    for folder in ("k=1", "k=01"):
+        names = pa.array([f"{folder} {n}" for n in range(100)])
+        coded = pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), names)
+        write(tmp_path / folder / "0.parquet", name=coded, when=when)
+    frame = hvrun.shard(tmp_path).to_pandas()
+    assert (frame["name"].nunique(), set(frame["k"])) == (200, {"1", "01"})
+    assert frame["when"][0].hour == 16
+
+
+def test_strings_that_are_stored_once_are_read_in_small_blocks(tmp_path):
+    path = write(tmp_path / "0.parquet", text=pa.repeat("x" * 5000, 20_000))
+    for batch in ParquetLoader(path, 10, prefetch=0):
+        assert len(batch["text"].base) * 5000 <= 5 << 20
+
+
+def test_a_partition_belongs_to_its_table(tmp_path):
+    shutil.copytree(FASHION, tmp_path / "split=train")
+    (tmp_path / "split=train" / "_common_metadata").rename(tmp_path / "_common_metadata")
+    assert ParquetLoader(tmp_path / "split=train", 1).is_petastorm
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(ValueError, match="Delta table"):
+        ParquetLoader(tmp_path / "split=train", 1)
+
+
 def test_integers_that_nulls_would_round_are_refused(tmp_path):
     with pytest.raises(ValueError, match="column 'key'"):
         read(write(tmp_path / "0.parquet", key=[2**60 + 1, None]))
@@ -120,7 +146,7 @@ def test_sparks_folders_and_the_ways_in_which_writers_differ(tmp_path):
     assert read([tmp_path / "year=2021", tmp_path / "year=2020"])["id"].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("url", ["memory://set", "vault://set", "dbfs:/set"])
+@pytest.mark.parametrize("url", ["memory://set", "memory:/set", "vault://set", "dbfs:/set"])
 def test_fsspec_urls(url, monkeypatch):
     class Vault(MemoryFileSystem):
         cachable = False

@@ -159,10 +159,18 @@ def test_with_no_runner_a_placeholder_acts_as_the_whole():
     assert np.asarray(part) is array
     np.testing.assert_array_equal(1 - part / 2, 1 - array / 2)
     x, _ = shard((array, [1, 2, 3]))
-    assert x is array
+    assert np.asarray(x) is array
     assert torch.cat([shard(torch.ones(2)), torch.ones(1)]).tolist() == [1, 1, 1]
     assert len(td.DataLoader(shard(Squares()), batch_size=2)) == 4
     assert list(pickle.loads(pickle.dumps(shard([1, 2])))) == [1, 2]
+
+
+def test_what_the_driver_unpacks_is_sharded_and_what_it_computes_is_not():
+    x, y = shard((np.arange(4), np.arange(4)))
+    assert HorovodRunner(np=-2).run(lambda: (x + y).tolist()) == [0, 2]
+    halved = shard(np.arange(4)) / 2
+    with pytest.warns(UserWarning, match="call shard last"):
+        assert HorovodRunner(np=-2).run(lambda: len(halved)) == 4
 
 
 def accuracy_of_five_rows():

@@ -105,7 +105,7 @@ def test_random_loops_match_one_process(on_ranks, stage, section):
         return model
 
     def main():
-        for seed in range(8):
+        for seed in range(4 * bool(section), 4 * bool(section) + 4):
             compare(lambda way, seed=seed: train(way, seed))
 
     on_ranks(3, main, env=zero(stage, section))
@@ -170,10 +170,11 @@ def test_loops_that_only_replicated_weights_allow(on_ranks, stage):
                 (model.gain * (hvd.size() if isinstance(way, Sharded) else 1)).backward()
             optimizer.step()
             model.body[0].weight.data.clamp_(-0.2, 0.2)
+            model.body[0].bias.data = model.body[0].bias.data.clamp(-0.2, 0.2)
         optimizer.zero_grad()
         model.gain.grad = torch.tensor(3.0)
         optimizer.step()
-        return model
+        return model.double()
 
     on_ranks(2, lambda: compare(train), env=zero(stage))
 
@@ -183,11 +184,15 @@ def test_loops_that_only_replicated_weights_allow(on_ranks, stage):
 def test_half_precision_under_a_float32_loop(on_ranks, stage, precision):
     def train(way):
         model = Network()
-        optimizer = way.wrap(optim.SGD(model.parameters(), 5e4))
+        trained = [p for p in model.parameters() if p is not model.heads[0].bias]
+        optimizer = way.wrap(optim.SGD(trained, 5e4))
         for index in range(4):
             optimizer.zero_grad()
-            (1e-6 * way.loss(model, index)).backward()  # lost in float16, unless it is scaled
-            clip_grad_norm_(model.parameters(), 3e-6)
+            loss = 1e-6 * way.loss(model, index)  # its gradient is lost in float16, unless scaled
+            assert f"{loss:.1f}" == "0.0"
+            loss.backward()
+            assert model.heads[0].bias.grad.abs() < 1e-4
+            clip_grad_norm_(trained, 3e-6)
             optimizer.step()
         if isinstance(way, Sharded):
             assert model.gain.dtype == {"bf16": torch.bfloat16, "fp16": torch.half}[precision]
@@ -198,7 +203,8 @@ def test_half_precision_under_a_float32_loop(on_ranks, stage, precision):
 
 
 @stages
-def test_rank_0_alone_may_save_as_horovod_scripts_do(on_ranks, stage):
+@pytest.mark.parametrize("then", ["train", "barrier"])
+def test_rank_0_alone_may_save_as_horovod_scripts_do(on_ranks, stage, then):
     def main():
         def fresh(way, seed=0):
             model = Network(seed)
@@ -209,6 +215,8 @@ def test_rank_0_alone_may_save_as_horovod_scripts_do(on_ranks, stage):
         file = io.BytesIO()
         if hvd.rank() == 0:
             torch.save([model.state_dict(), optimizer.state_dict()], file)
+        if then == "barrier":
+            hvd.barrier()
         steps(Sharded(), model, optimizer, range(2, 4))
         expected = steps(Alone(), *fresh(Alone()), range(4)).state_dict()
         assert_close(model.state_dict(), expected)
@@ -220,6 +228,8 @@ def test_rank_0_alone_may_save_as_horovod_scripts_do(on_ranks, stage):
                 target.load_state_dict(state)
         hvd.broadcast_parameters(model.state_dict(), 0)
         hvd.broadcast_optimizer_state(optimizer, 0)
+        assert optimizer.state_dict()["state"][0]["step"] == 2
+        hvd.barrier()
         assert_close(steps(Sharded(), model, optimizer, range(2, 4)).state_dict(), expected)
 
     on_ranks(2, main, env=zero(stage))
@@ -236,6 +246,39 @@ def test_weights_can_be_set_and_given_to_a_new_optimizer(on_ranks, stage):
         return steps(way, model, way.wrap(optim.SGD(model.parameters(), 0.1)), range(2))
 
     on_ranks(2, lambda: compare(train), env=zero(stage))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_layers_that_need_care_come_back_as_they_were(on_ranks, stage):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.convolution = nn.BatchNorm2d(2, momentum=0.01), nn.Conv2d(2, 4, 2)
+            layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1)
+
+        def forward(self, images):
+            tokens = self.convolution(self.norm(images)).flatten(2).transpose(1, 2)
+            return self.encoder(tokens, src_key_padding_mask=torch.arange(4).expand(2, 4) > 2)
+
+    def main():
+        model = Mixed().to(memory_format=torch.channels_last)
+        model.norm.running_mean.fill_(8)
+        optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()))
+        images = torch.full((2, 2, 3, 3), 10.0)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model.train()(images).sum().backward()
+            optimizer.step()
+            with torch.inference_mode():
+                model.eval()(images)
+        hvd.shutdown()
+        assert_close(model.norm.running_mean, torch.full([2], 10 - 2 * 0.99**2), 1e-5)
+        for own, fresh in zip(model.modules(), Mixed().modules(), strict=True):
+            assert vars(own).keys() - {"_compiled_call_impl"} == vars(fresh).keys()
+        assert pickle.loads(pickle.dumps(model.norm))(images).dtype == torch.float32
+
+    on_ranks(2, main, env=zero(stage, bf16={"enabled": True}))
 
 
 def test_replicated_weights_pickle_at_their_own_size(on_ranks):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hvrun._checkpoint import plain, states
+from hvrun._checkpoint import states
 from hvrun._checkpoint.keepers import MODEL, Keeper, ValueKeeper, keeper_for
 from hvrun._checkpoint.manifest import OBJECT_NAME, Entry, Manifest
 from hvrun._checkpoint.scratch import scratch_folder
@@ -53,8 +53,8 @@ def restore(
                 shelf, scratch = open_shelf(), stack.enter_context(scratch_folder())
                 if found := shelf.fetch_latest(keepers, scratch):
                     _check_fit(keepers, found)
-                    names = [n for n, entry in found.objects.items() if entry.kind == "value"]
-                    values = {name: plain.read(scratch / name) for name in names}
+                    names = [n for n, entry in found.objects.items() if entry.is_value]
+                    values = {name: states.read(scratch / name) for name in names}
         team.warn(shelf.warnings if team.leads else [])
         step, values = team.share((found.step if found else None, values))
         if step is None:

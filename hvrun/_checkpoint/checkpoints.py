@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 import os
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+from hvrun._urls import locate
 
 if TYPE_CHECKING:
     from hvrun._checkpoint.shelf import Shelf
@@ -29,9 +30,11 @@ class Checkpoints:
     ) -> None:
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"keep must be at least 1, or None to keep all, and is {keep}.")
+        if not os.fspath(folder):
+            raise ValueError("The folder of the checkpoints is an empty string.")
         self.values: dict[str, Any] = {}
         """The plain values of the checkpoint that `restore` last found, by name."""
-        self._folder = _located(os.fspath(folder))
+        self._folder = locate(folder, bool(storage_options))
         self._keep = keep
         self._options = dict(storage_options or {})
         self._damaged: set[str] = set()
@@ -53,12 +56,3 @@ class Checkpoints:
         from hvrun._checkpoint.shelf import Shelf
 
         return Shelf(self._folder, self._options, self._keep, self._damaged)
-
-
-def _located(folder: str) -> str:
-    """Return a URL or an absolute path, which means the same in a rank that runs elsewhere."""
-    if not folder:
-        raise ValueError("The folder of the checkpoints is an empty string.")
-    folder = re.sub(r"^file:(//)?(?=/)", "", folder)
-    folder = re.sub(r"^(\w+):/(?!/)", r"\1:///", folder)  # Spark's spelling, as in dbfs:/runs
-    return folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))

@@ -33,6 +33,11 @@ class Entry:
     kind: str
     description: str
 
+    @property
+    def is_value(self) -> bool:
+        """A scalar tensor counts, since a best loss is often one."""
+        return self.kind == "value" or (self.kind, self.description) == ("torch.tensor", "shape []")
+
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:

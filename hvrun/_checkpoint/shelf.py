@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hvrun._checkpoint.manifest import DamageError, Entry, Manifest, NewerFormatError
-from hvrun._checkpoint.slots import Slot, find_slots
+from hvrun._checkpoint.slots import SLOT_NAME, Slot, find_slots
 from hvrun._checkpoint.stores import open_store
 
 
@@ -46,7 +46,7 @@ class Shelf:
             try:
                 if not (found := slot.read_manifest()):
                     continue
-                values = [name for name, entry in found.objects.items() if entry.kind == "value"]
+                values = [name for name, entry in found.objects.items() if entry.is_value]
                 for name, digest in found.files.items():
                     wanted = name.partition(".")[0] in (*names, *values)
                     slot.fetch(name, digest, scratch if wanted else None)
@@ -62,6 +62,8 @@ class Shelf:
                     f"after it is damaged. {'; '.join(faults)}."
                 )
             return found
+        if not faults and SLOT_NAME.fullmatch(name := self._folder.rstrip("/").rpartition("/")[2]):
+            raise ValueError(f"{name} is one checkpoint. Give the folder that holds it.")
         if faults:
             raise RuntimeError(
                 f"Every checkpoint in {self._folder} is damaged. {'; '.join(faults)}. "

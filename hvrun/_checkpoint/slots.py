@@ -19,7 +19,7 @@ from hvrun._checkpoint.manifest import DamageError, Digest, Entry, Manifest
 from hvrun._checkpoint.stores import Store
 
 _MARKER = ".unfinished"
-_NAME = re.compile(r"step-([0-9]{8,})(?:-([0-9]+))?")
+SLOT_NAME = re.compile(r"step-([0-9]{8,})(?:-([0-9]+))?")
 _CHUNK_BYTES = 8 << 20
 
 
@@ -104,7 +104,7 @@ def find_slots(store: Store) -> list[Slot]:
     """Return them with the latest first."""
     names, slots = set(store.names("")), []
     for name in {name.removesuffix(_MARKER) for name in names}:
-        if match := _NAME.fullmatch(name):
+        if match := SLOT_NAME.fullmatch(name):
             slot = Slot(int(match[1]), int(match[2] or 1), store, name + _MARKER in names)
             if slot.name == name:
                 slots.append(slot)

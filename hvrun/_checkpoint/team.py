@@ -18,7 +18,7 @@ from hvrun._control import link
 from hvrun._control.stalls import tabulate
 from hvrun._engine import runtime
 from hvrun._engine.notices import warn_once
-from hvrun._engine.objects import allgather_object, broadcast_object
+from hvrun._engine.objects import broadcast_object, gather_objects
 from hvrun._engine.transfers import Broadcast
 
 
@@ -97,7 +97,11 @@ class Team:
                 warnings.warn(text, stacklevel=4)
 
     def _gather(self, value: Any) -> list[Any]:
-        return allgather_object(value, self._name) if self._world else [value]
+        return (
+            gather_objects(self._world, self._name, value, lockstep=True)
+            if self._world
+            else [value]
+        )
 
 
 def _pickled(error: Exception) -> bytes:

@@ -117,6 +117,5 @@ class Link:
 
 def _report_without_engine() -> Report:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return (
-        Report(line=stacks.user_line(frame), stack=stacks.user_stack(frame)) if frame else Report()
-    )
+    line, stack = (stacks.user_line(frame), stacks.user_stack(frame)) if frame else ("", "")
+    return Report(line=line, stack=stack, torch_calls=stacks.count_torch_calls())

@@ -74,6 +74,7 @@ class Pending:
     seconds: float
     awaited: bool  # some thread is blocked on it
     is_join: bool = False
+    lockstep: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Report:
     activity: int = 0  # changes whenever it submits or completes anything
     line: str = ""
     stack: str = ""
+    torch_calls: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""Find the user's code in the stacks of running threads."""
+"""Find out, from another thread, where the user's code has got to."""
 
 from __future__ import annotations
 
 import os
 import site
+import sys
 import sysconfig
 import traceback
 from types import FrameType
@@ -36,3 +37,11 @@ def user_stack(frame: FrameType) -> str:
     *outer, innermost = traceback.extract_stack(frame)
     shown = [*(entry for entry in outer if _is_users(entry.filename)), innermost]
     return "".join(traceback.format_list(shown[-_STACK_DEPTH:]))
+
+
+def count_torch_calls() -> int:
+    """Return how many collectives have been begun on torch's default process group."""
+    try:
+        return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
+    except (AttributeError, KeyError, RuntimeError):  # there is none, or it doesn't count
+        return 0

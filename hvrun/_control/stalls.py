@@ -78,6 +78,9 @@ class Scene:
             for rank, report in self.reports.items()
             if rank in suspects and report.blocked
         }
+        for rank in suspects & self.reports.keys() - needs.keys():
+            if overtaken := self._overtaken_by(self.reports[rank]):
+                needs[rank] = [overtaken]
         stuck = {rank for rank in needs if needs[rank]}
         while free := {rank for rank in stuck if not all(stuck & need for need in needs[rank])}:
             stuck -= free
@@ -132,6 +135,14 @@ class Scene:
             stack = textwrap.indent(self.reports[rank].stack.rstrip(), "  ")
             lines.append(f"Rank {rank} is at:\n{stack}")
         return "\n".join(lines)
+
+    def _overtaken_by(self, ahead: Report) -> set[int]:
+        """Return the ranks that it has left at a lockstep operation, to wait for them in torch."""
+        return {
+            rank
+            for rank, report in self.reports.items()
+            if report.torch_calls < ahead.torch_calls and any(p.lockstep for p in report.pending)
+        }
 
     def _absent(self, report: Report, pending: Pending) -> set[int]:
         present = self._submitters[report.generation, pending.group, pending.name]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -31,6 +30,7 @@ class ParquetLoader:
         batch_transform: Maps a dict of NumPy arrays to any batch, after `transform`.
         drop_last: Leave out a last batch that is short.
         exact: As for `shard`. Rows that are already a shard stay as they are.
+        shard: False gives every rank all the rows of a path.
         prefetch: How far threads work ahead. With 0 there are none.
         tensors: "numpy" or "torch".
         storage_options: For the fsspec file system of a URL.
@@ -49,6 +49,7 @@ class ParquetLoader:
         batch_transform: Callable[[dict[str, Any]], Any] | None = None,
         drop_last: bool = False,
         exact: bool = False,
+        shard: bool = True,
         prefetch: int = 2,
         tensors: str = "numpy",
         storage_options: Mapping[str, Any] | None = None,
@@ -74,7 +75,7 @@ class ParquetLoader:
             tensors=tensors,
         )
         # On the driver this is a placeholder, so a loader that is passed to `run` shards too.
-        self._source = shard_once(source, exact, storage_options)
+        self._source = shard_once(source, exact, storage_options, shard)
         self._position = Position()
         if not awaits_spark(self._source):
             self._rows._choose(columns)
@@ -152,12 +153,14 @@ class ParquetLoader:
         self._position = position
         recipe = dataclasses.replace(self._recipe, tensors=tensors)
         batches = make_batches(self._rows, recipe, position.epoch, position.batches)
-        with contextlib.closing(batches):
+        try:
             for batch in batches:
                 position.batches += 1
                 yield batch
-        if self._position is position:
-            self._position = position.upcoming()
+        finally:  # zip and islice take the last batch, and never ask for the end
+            batches.close()
+            if self._position is position and position.batches >= len(self):
+                self._position = position.upcoming()
 
     def _layout(self) -> dict[str, Any]:
         recipe, share, total = self._recipe, self._rows._share, self._rows._total
@@ -170,6 +173,7 @@ class ParquetLoader:
             "epoch_batches": whole + (rest > 0 and not recipe.drop_last),
             "seed": recipe.seed if recipe.shuffle else None,
             "shuffle_rows": recipe.shuffle_rows if recipe.shuffle else None,
+            "row_groups": self._rows._arrangement if recipe.shuffle else None,
             # They set the size of the default window.
             "columns": sorted(recipe.columns) if recipe.shuffle and recipe.columns else None,
         }

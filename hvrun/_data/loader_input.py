@@ -8,13 +8,16 @@ from typing import Any
 
 from hvrun._data.parquet.rows import ParquetRows, ParquetSource
 from hvrun._data.placeholder import Placeholder, divide
+from hvrun._data.ranges import Share
 from hvrun._data.shard import is_spark_frame
 from hvrun._data.spark_frames import FrameSource
 
 
-def shard_once(source: Any, exact: bool, options: Mapping[str, Any] | None) -> Any:
+def shard_once(source: Any, exact: bool, options: Mapping[str, Any] | None, wanted: bool) -> Any:
     """Return ParquetRows, or a placeholder for them."""
     held = source._source if isinstance(source, Placeholder) else source
+    if not wanted and (is_spark_frame(source) or held is not source):
+        raise ValueError("shard=False needs a path or URL, or a list of them.")
     if isinstance(held, ParquetRows | ParquetSource | FrameSource):
         is_exact = source._share.exact if isinstance(source, ParquetRows) else source._exact
         if exact and not is_exact:
@@ -32,7 +35,8 @@ def shard_once(source: Any, exact: bool, options: Mapping[str, Any] | None) -> A
             "ParquetLoader reads a path or URL, a list of them, or hvrun.shard of a path or of a "
             f"Spark DataFrame, and not this {type(source).__name__}."
         )
-    return divide(ParquetSource(urls, options), exact)
+    files = ParquetSource(urls, options)
+    return divide(files, exact) if wanted else files.part(Share(0, 1, exact=True))
 
 
 def awaits_spark(rows: Any) -> bool:

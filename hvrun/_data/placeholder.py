@@ -17,7 +17,11 @@ def resolve(value: Any) -> Any:
 
 
 def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(*map(resolve, args))
+    def forwarded(*args: Any) -> Any:
+        PerRank.used_directly |= function not in (len, bool)
+        return function(*map(resolve, args))
+
+    return forwarded
 
 
 def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -49,12 +53,13 @@ class Placeholder(PerRank):
         # Notebooks and libraries probe for private names, which must not start a Spark job.
         if name.startswith("_"):
             raise AttributeError(name)
+        PerRank.used_directly = True
         return getattr(self._whole, name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         import numpy as np
 
-        return (np.array if copy else np.asarray)(self._whole, dtype)
+        return _forward(np.array if copy else np.asarray)(self, dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,6 +67,7 @@ class Placeholder(PerRank):
             is_plain = type(value) in (list, tuple)
             return type(value)(map(unwrap, value)) if is_plain else resolve(value)
 
+        PerRank.used_directly = True
         return function(*unwrap(args), **{k: unwrap(v) for k, v in (kwargs or {}).items()})
 
     __len__ = _forward(len)

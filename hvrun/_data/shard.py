@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -40,6 +41,10 @@ def is_spark_frame(data: object) -> bool:
     return is_instance(data, "pyspark.sql", "DataFrame")
 
 
+def _is_parquet_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and str(value).lower().endswith(".parquet")
+
+
 def _source_of(data: Any, storage_options: Mapping[str, Any] | None) -> Source:
     if isinstance(data, str | os.PathLike):
         require("pyarrow", "Reading Parquet")
@@ -61,6 +66,12 @@ def _source_of(data: Any, storage_options: Mapping[str, Any] | None) -> Source:
         from hvrun._data.tf_sets import DatasetSource
 
         return DatasetSource(data)
+    if isinstance(data, list) and data and _is_parquet_path(data[0]):
+        warnings.warn(
+            "Each rank gets some of these paths. ParquetLoader would shard their rows again, "
+            "unless it has shard=False; or give it the whole list, without hvrun.shard.",
+            stacklevel=3,
+        )
     from hvrun._data.arrays import ArraySource
 
     return ArraySource(data)

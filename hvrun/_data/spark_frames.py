@@ -53,11 +53,11 @@ def _divide_folder(folder: str, shares: list[Share]) -> list[ParquetRows]:
 
 def _open_spool(delivery: Delivery, shares: list[Share]) -> ParquetRows:
     note = json.loads(Path(delivery.locate(), SPOOL_NOTE).read_text())
-    share, total = shares[note["part"]], note["total"]
+    share, total = shares[note["part"]], sum(note["partitions"])
     catalog = survey([Location(delivery.locate(), None)])
     if catalog.rows != len(share.rows(total)):
         raise RuntimeError(
             f"This rank got {catalog.rows} of the DataFrame's rows, not {len(share.rows(total))}. "
             "Spark lost some and computed them differently. Write the frame to Parquet first."
         )
-    return ParquetRows(catalog, range(catalog.rows), share, total)
+    return ParquetRows(catalog, range(catalog.rows), share, total, note["partitions"])

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvrun._data.ranges import Share
 from hvrun._data.source import Source
+from hvrun._engine.notices import warn_once
 from hvrun._launch.per_rank import Deliver, Rebuilt
 
 _READ_ELEMENTS = 256  # at a time; tf.data may allocate a whole batch before it has the elements
@@ -20,6 +21,11 @@ class DatasetSource(Source):
 
     def part(self, share: Share) -> Any:
         dataset, count = self._dataset, int(self._dataset.cardinality())
+        if share.size > 1 and _is_shuffled_at_random(dataset):
+            warn_once(
+                "This tf.data data set is shuffled with no seed, so each rank has another order, "
+                "and the shards overlap. Shuffle after hvrun.shard, or give shuffle a seed."
+            )
         if count >= 0:
             dataset = dataset.take(share.kept(count))
         elif count == tf.data.UNKNOWN_CARDINALITY and not share.exact and share.size > 1:
@@ -54,6 +60,12 @@ def _is_uniform(spec: Any) -> bool:
         isinstance(leaf, tf.TensorSpec) and leaf.shape.is_fully_defined()
         for leaf in tf.nest.flatten(spec)
     )
+
+
+def _is_shuffled_at_random(dataset: Any) -> bool:
+    is_shuffle = type(dataset).__name__ == "_ShuffleDataset"
+    unseeded = is_shuffle and not (dataset._seed or dataset._seed2)
+    return unseeded or any(map(_is_shuffled_at_random, dataset._inputs()))
 
 
 def _may_be_endless(dataset: Any) -> bool:

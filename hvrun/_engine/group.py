@@ -54,6 +54,10 @@ class Group:
         self.pending: dict[str, Collective] = {}
         self.waiters: dict[int, Collective] = {}  # by thread
         self.submitters: set[int] = set()
+        self.services: dict[str, Callable[[list[Any]], None]] = {}
+        """By the name of an operation that peers wait in, what to do about it during another wait.
+
+        It is given their particulars, and may run collectives."""
         self._link = link
         self._generation = link.generation if link else 0
         self._wanted_transport = transport
@@ -111,7 +115,7 @@ class Group:
     def wait(self, collective: Collective, unless_wanted: bool = False) -> None:
         """With `unless_wanted`, leave it pending once a peer needs something else of this rank."""
         thread = threading.get_ident()
-        self.waiters[thread] = collective
+        outer, self.waiters[thread] = self.waiters.get(thread), collective
         try:
             while not collective.done:
                 with self._lock:
@@ -123,8 +127,13 @@ class Group:
                 self._drive_round()
                 if unless_wanted and self._matcher.wants(self.index):
                     return
+                if self.services and not (outer or collective.done):
+                    self._serve()
         finally:
-            del self.waiters[thread]
+            if outer:
+                self.waiters[thread] = outer
+            else:
+                del self.waiters[thread]
 
     def close(self) -> None:
         """Fail what is pending, and let go of the transport."""
@@ -138,6 +147,12 @@ class Group:
             self._fail_pending()
         if self._background:
             self._background.join()
+
+    def _serve(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for name, service in self.services.items():
+                if name not in self.pending and (asked := self._matcher.particulars(name)):
+                    service(asked)
 
     def _name(self, collective: Collective) -> str:
         kind = collective.kind

@@ -28,6 +28,11 @@ class Matcher:
         """Return whether others wait for this member in some operation other than join."""
         return any(name != JOIN and member not in m.terms for name, m in self._open.copy().items())
 
+    def particulars(self, name: str) -> list[Any]:
+        """Return those of the members that wait in this operation."""
+        match = self._open.get(name)
+        return list(match.particulars.copy().values()) if match else []
+
     def advance(self, requests: Sequence[Sequence[Request]]) -> list[Match]:
         """Take each member's new requests, and return the operations that can now run."""
         touched: dict[str, None] = {}

@@ -40,8 +40,13 @@ def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Return every rank's object, in rank order."""
-    parts = _AllgatherObject(group_of(process_set), name, _seal(obj)).run()
-    return [_unseal(part) for part in parts]
+    return gather_objects(group_of(process_set), name, obj)
+
+
+def gather_objects(group: Group, name: str | None, obj: Any, lockstep: bool = False) -> list[Any]:
+    collective = _AllgatherObject(group, name, _seal(obj))
+    collective.lockstep = lockstep
+    return [_unseal(part) for part in collective.run()]
 
 
 class _BroadcastObject(Collective):

@@ -34,6 +34,7 @@ def report(generation: int, groups: Sequence[Group]) -> Report:
             seconds=_waited(group, collective, now),
             awaited=collective in waiters.values(),
             is_join=name == JOIN,
+            lockstep=collective.lockstep,
         )
         for group in groups
         for name, collective in group.pending.copy().items()
@@ -60,6 +61,7 @@ def report(generation: int, groups: Sequence[Group]) -> Report:
         activity=sum(group.activity for group in groups),
         line=stacks.user_line(frame) if frame else "",
         stack=stacks.user_stack(frame) if frame else "",
+        torch_calls=stacks.count_torch_calls(),
     )
 
 

@@ -44,6 +44,13 @@ def pack_call(function: Callable[..., Any], kwargs: dict[str, Any]) -> Payload:
     roots = [captures.Route(function, "function", name)]
     roots += [captures.Route(value, "argument", key) for key, value in kwargs.items()]
     call = _pack(name, (function, kwargs), roots, [])
+    if PerRank.used_directly and not call.per_rank:
+        warnings.warn(
+            f"hvrun.shard's result was used on the driver, and {name} is given no shard. If it is "
+            "given what was computed from one, every rank gets all the rows: call shard last.",
+            stacklevel=3,
+        )
+    PerRank.used_directly = False
     if len(call.pickle) >= _LARGE_BYTES:
         _warn_of_large_captures(name, _functions(call.definitions))
     return call

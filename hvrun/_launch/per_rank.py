@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 SPOOL_VARIABLE = "_HVRUN_SPOOL"
 SPOOL_NOTE = "_part.json"
@@ -37,6 +37,8 @@ class Common(NamedTuple):
 class PerRank:
     """Wherever one of these sits in a call, each rank finds its own part instead."""
 
+    used_directly: ClassVar[bool] = False
+    """Whether the driver has computed with one since it last packed a call."""
     common: Common | None = None
     """If set, the rank finds `function(value, part)`. The value is pickled once for all ranks."""
 

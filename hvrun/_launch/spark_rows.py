@@ -59,9 +59,8 @@ def _blocks(frame: Any) -> Any:
 
 
 def _files(blocks: Any, folder: str, counts: list[int], parts: list[range]) -> Any:
-    starts, total = [0, *itertools.accumulate(counts)], sum(counts)
+    starts = [0, *itertools.accumulate(counts)]
     first = next(index for index, count in enumerate(counts) if count)
-    notes = [json.dumps({"part": part, "total": total}).encode() for part in range(len(parts))]
     note_path = f"{folder}/{SPOOL_NOTE}"
 
     def address(index: int, own: Iterable[tuple[int, bytes]]) -> Iterator[Any]:
@@ -81,7 +80,8 @@ def _files(blocks: Any, folder: str, counts: list[int], parts: list[range]) -> A
                     piece = data if high - low == rows else excerpt(data, low - start, high - low)
                     yield part, (f"{folder}/{low:020}.parquet", piece)
                 if (index, start) == (first, 0):
-                    yield part, (note_path, notes[part])
+                    note = json.dumps({"part": part, "partitions": counts})
+                    yield part, (note_path, note.encode())
                     if not wanted:  # it still needs the columns
                         yield part, (f"{folder}/empty.parquet", excerpt(data, 0, 0))
             start += rows

@@ -36,10 +36,12 @@ class MaggyDataLoader(DataLoader[Any]):
         worker_init_fn: Callable[[int], None] | None = None,
         **ignored: Any,
     ) -> None:
+        if batch_sampler is not None:
+            batch_size = getattr(batch_sampler, "batch_size", batch_size)
         if isinstance(sampler, DistributedSampler):
             shuffle = sampler.shuffle
         elif sampler is not None or batch_sampler is not None:
-            warn_once("MaggyDataLoader ignores samplers, and shuffles instead.")
+            warn_once(f"MaggyDataLoader ignores samplers, and shuffles batches of {batch_size}.")
             shuffle = True
         if isinstance(dataset, IterableDataset):
             dataset, sampler = shard(dataset), None

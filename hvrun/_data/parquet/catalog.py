@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from hvrun._data.parquet import petastorm
-from hvrun._data.parquet.footers import Footer, is_list, loosen, read_footer
+from hvrun._data.parquet.footers import Footer, is_list, loosen, read_footer, sample_bytes
 from hvrun._data.parquet.storage import Location
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -64,7 +64,8 @@ def survey(locations: Sequence[Location]) -> Catalog:
         if difference := _difference(footer, folder, footers[0], folders[0]):
             raise ValueError(f"{name} doesn't match {names[0]}: {difference}.")
     codecs = petastorm.read_codecs(locations[0])
-    columns = _describe(footers, codecs or {})
+    first = next((n for n, footer in enumerate(footers) if any(footer.groups)), 0)
+    columns = _describe(footers, codecs or {}, sample_bytes(*found[first], footers[first]))
     keys = {
         key: _typed([each[key] for each in folders]) for key in folders[0] if key not in columns
     }
@@ -81,14 +82,17 @@ def survey(locations: Sequence[Location]) -> Catalog:
 
 def _data_files(location: Location) -> list[str]:
     parts = {path: path.removeprefix(location.root).split("/") for path in location.files()}
-    if any("_delta_log" in each for each in parts.values()):
+    is_folder = list(parts) != [location.root]
+    is_in_delta = is_folder and location.beside_table("_delta_log")
+    if is_in_delta or any("_delta_log" in each for each in parts.values()):
         raise ValueError(
             f"{location.url} is a Delta table, whose files include deleted rows. "
             "Load it with Spark, and pass hvrun.shard(df)."
         )
     files = [path for path, each in parts.items() if not any(map(_is_hidden, each))]
     if not files:
-        raise FileNotFoundError(f"There is no Parquet file at {location.url}.")
+        hint = " Patterns aren't expanded: give a folder or a list." * ("*" in location.url)
+        raise FileNotFoundError(f"There is no Parquet file at {location.url}.{hint}")
     return files
 
 
@@ -107,7 +111,9 @@ def _typed(values: list[str | None]) -> Any:
     texts = pa.array(values, pa.string())
     for kind in (pa.int64(), pa.float64()):
         with contextlib.suppress(pa.ArrowInvalid):
-            return texts.cast(kind)
+            numbers = texts.cast(kind)
+            if len(numbers.unique()) == len(texts.unique()):  # unlike 01 and 1
+                return numbers
     return texts
 
 
@@ -127,16 +133,20 @@ def _difference(
     return None
 
 
-def _describe(footers: list[Footer], codecs: dict[str, petastorm.Codec]) -> dict[str, Column]:
+def _describe(
+    footers: list[Footer], codecs: dict[str, petastorm.Codec], sampled: dict[str, float]
+) -> dict[str, Column]:
     rows = max(1, sum(sum(footer.groups) for footer in footers))
     columns = {}
     for field in footers[0].schema:
         name = field.name
         alike = all(footer.schema.field(name) == field for footer in footers)
+        alike &= not pa.types.is_dictionary(field.type)  # several may not fit one's indices
         widths = set().union(*(footer.widths[name] for footer in footers))
+        stored = sum(footer.column_bytes[name] for footer in footers) / rows
         columns[name] = Column(
             field if alike else pa.field(name, loosen(field.type)),
-            row_bytes=sum(footer.column_bytes[name] for footer in footers) / rows,
+            row_bytes=max(stored, sampled.get(name, 0)),
             has_nulls=any(name in footer.with_nulls for footer in footers),
             is_ragged=is_list(field.type) and (len(widths) > 1 or any(w % 1 for w in widths)),
             codec=codecs.get(name),

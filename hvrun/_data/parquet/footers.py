@@ -1,4 +1,4 @@
-"""What a Parquet file's footer says, learned without reading any row."""
+"""What a Parquet file's footer says, and what its first rows must add."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 from hvrun._data.parquet.storage import Location
 
 _PANDAS_INDEX = "__index_level_"
+_SAMPLE_ROWS = 32
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 32}
 
 
@@ -50,6 +51,17 @@ def read_footer(location: Location, path: str) -> Footer:
             if name in whole and (statistics := chunk.statistics) and statistics.null_count:
                 footer.with_nulls.add(name)
     return footer
+
+
+def sample_bytes(location: Location, path: str, footer: Footer) -> dict[str, float]:
+    """Return the size of a cell in columns of strings, which a file may store just once each."""
+    texts = (pa.large_string(), pa.large_binary())
+    names = [field.name for field in footer.schema if loosen(field.type) in texts]
+    if not (names and any(footer.groups)):
+        return {}
+    with location.open(path) as file:
+        batch = next(file.iter_batches(_SAMPLE_ROWS, columns=names))
+    return {name: batch[name].cast(texts[1]).nbytes / len(batch) for name in names}
 
 
 def is_whole_number(kind: Any) -> bool:

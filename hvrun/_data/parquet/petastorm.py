@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import io
 import pickle
-import posixpath
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,10 +55,7 @@ _DECODERS: dict[str, Any] = {
 
 def read_codecs(location: Location) -> dict[str, Codec] | None:
     """Return each column's codec, or None if this is plain Parquet."""
-    root = location.root
-    folder = posixpath.dirname(root) if location.is_file(root) else root
-    path = posixpath.join(folder, "_common_metadata")
-    if not location.is_file(path):
+    if not (path := location.beside_table("_common_metadata")):
         return None
     with location.open(path) as file:
         data = (file.metadata.metadata or {}).get(_KEY)

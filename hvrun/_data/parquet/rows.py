@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,12 @@ from hvrun._data.source import Source
 class ParquetRows:
     """One rank's rows. Give them to `ParquetLoader`, or read them all at once."""
 
-    def __init__(self, catalog: Catalog, rows: range, share: Share, total: int) -> None:
+    def __init__(
+        self, catalog: Catalog, rows: range, share: Share, total: int, groups: object = None
+    ) -> None:
+        """`groups` stands for all ranks' row groups, where the catalog has only this one's."""
+        groups = groups or [file.groups for file in catalog.files]
+        self._arrangement = f"{zlib.crc32(repr(groups).encode()):08x}"
         self.is_petastorm = catalog.is_petastorm
         self._columns = catalog.columns
         self._pieces = scan.select(scan.pieces_of(catalog.files), rows.start, rows.stop)
@@ -51,8 +57,15 @@ class ParquetRows:
         """Return a frame in which lists, vectors and Petastorm's cells are NumPy arrays."""
         import pandas as pd
 
-        arrays = self.to_numpy(columns).items()
-        return pd.DataFrame({key: convert.objects(a) if a.ndim > 1 else a for key, a in arrays})
+        chosen = self._choose(columns)
+        table, cells = self._read(chosen), {}
+        for name, values in convert.convert(table, chosen).items():
+            if pa.types.is_timestamp(table[name].type):  # NumPy has no time zones
+                cells[name] = table[name].to_pandas()
+            else:
+                array = values[: len(self)]
+                cells[name] = convert.objects(array) if array.ndim > 1 else array
+        return pd.DataFrame(cells)
 
     def _read(self, columns: dict[str, Column]) -> Any:
         if tables := list(order.in_order(self._pieces, columns, 0)):

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from hvrun._data.parquet.catalog import Column, File
 
+_FOOTERS_KEPT = 8
 Tables = Generator[Any, None, None]
 ORIGIN = "\0file"
 """A column that goes along with encoded cells, so that a bad one can be traced to its file."""
@@ -42,11 +43,16 @@ def scan(pieces: Sequence[Piece], columns: dict[str, Column], step: int) -> Tabl
     """Yield the rows in order, at most `step` at a time."""
     schema = pa.schema([column.field for column in columns.values()])
     traced = any(column.codec and column.codec.is_encoded for column in columns.values())
-    for _, group in itertools.groupby(pieces, lambda piece: id(piece.file)):
+    footers: dict[
+        int, Any
+    ] = {}  # a shuffle comes back to the same files, and they are slow to parse
+    for key, group in itertools.groupby(pieces, lambda piece: id(piece.file)):
         own = list(group)
         file = own[0].file
         stored = [name for name in columns if name not in file.partition]
-        with file.location.open(file.path) as reader:
+        with file.location.open(file.path, footers.get(key)) as reader:
+            if len(footers) < _FOOTERS_KEPT:
+                footers[key] = reader.metadata
             if reader.metadata.num_rows != sum(file.groups):
                 raise pa.ArrowInvalid("it has changed since it was listed")
             for run in _runs(own):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,10 +14,10 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 
 from hvrun._data.packages import require
+from hvrun._urls import locate
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):[/:]", re.I)
 _ARROW_SCHEMES = {"abfs", "abfss", "gcs", "gs", "hdfs", "s3", "s3a", "viewfs"}
-_DBFS_MOUNT = "/dbfs"
 # Without a buffer, pyarrow reads a row group's whole column at once, however large it is.
 _BUFFER_BYTES = 1 << 20
 
@@ -25,11 +26,7 @@ class Location:
     """A file or folder. Its pickle holds no connection, so each process makes its own."""
 
     def __init__(self, url: str | os.PathLike[str], options: Mapping[str, Any] | None) -> None:
-        url = os.fspath(url)
-        if url.startswith("dbfs:/") and not options and os.path.isdir(_DBFS_MOUNT):
-            url = os.path.join(_DBFS_MOUNT, url.removeprefix("dbfs:").lstrip("/"))
-        url = re.sub(r"^file:(//)?(?=/)", "", url)
-        self.url = url if _SCHEME.match(url) else os.path.abspath(os.path.expanduser(url))
+        self.url = locate(url, bool(options))
         self._options = dict(options or {})
         self._system, root = _connect(self.url, self._options)
         self.root: str = root.rstrip("/") or root
@@ -47,6 +44,15 @@ class Location:
             return bool(self._system.get_file_info(path).is_file)
         return bool(self._system.isfile(path))
 
+    def beside_table(self, name: str) -> str | None:
+        """Return the path of a file or folder in the table that this is, or is a part of."""
+        folder = posixpath.dirname(self.root) if self.is_file(self.root) else self.root
+        while not self._exists(path := posixpath.join(folder, name)):
+            folder, left = posixpath.split(folder)
+            if "=" not in left:
+                return None
+        return path
+
     def files(self) -> list[str]:
         if self.is_file(self.root):
             return [self.root]
@@ -58,12 +64,13 @@ class Location:
         return sorted(self._system.find(self.root))
 
     @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[Any]:
+    def open(self, path: str, metadata: Any = None) -> Iterator[Any]:
         """Yield a ParquetFile. Whatever goes wrong with it meanwhile is an error that names it."""
         try:
             with self._open_bytes(path) as stream:
                 yield pq.ParquetFile(
                     stream,
+                    metadata=metadata,
                     buffer_size=_BUFFER_BYTES,
                     pre_buffer=False,
                     page_checksum_verification=True,
@@ -80,6 +87,11 @@ class Location:
             is_access = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
             kind = OSError if is_access else ValueError
             raise kind(f"{self.name(path)} can't be read as Parquet: {error}") from error
+
+    def _exists(self, path: str) -> bool:
+        if isinstance(self._system, pyarrow.fs.FileSystem):
+            return bool(self._system.get_file_info(path).type != pyarrow.fs.FileType.NotFound)
+        return bool(self._system.exists(path))
 
     def _open_bytes(self, path: str) -> Any:
         if isinstance(self._system, pyarrow.fs.FileSystem):
@@ -100,5 +112,5 @@ def _connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
             raise
         system, root = pyarrow.fs.FileSystem.from_uri(re.sub("^s3a:", "s3:", url))
     else:
-        system, root = fsspec.core.url_to_fs(re.sub("^dbfs:/+", "dbfs:///", url), **options)
+        system, root = fsspec.core.url_to_fs(url, **options)
     return system, root

@@ -60,7 +60,7 @@ def _initialize(deepspeed: ModuleType, original: Callable[..., Any], given: dict
     if given.get("model_parameters") is not None:
         given["model_parameters"] = list(given["model_parameters"])
     groups = _groups(given)
-    library.join_ranks(torch.device(kind, None if kind == "cpu" else int(os.environ["LOCAL_RANK"])))
+    library.join_ranks(torch.device(kind, int(os.environ["LOCAL_RANK"])))
     weights = Weights(given["model"])
     engine, *others = original(**given)
     if _is_only_data_parallel(engine):

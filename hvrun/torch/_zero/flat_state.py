@@ -49,7 +49,7 @@ class FlatState:
         if self._is_scaled and "loss_scale" in outline:
             self._zero.loss_scale = outline["loss_scale"]
         inner.state.clear()
-        for index, slices in states.deal(state and states.unpack(state), 0, self._located):
+        for index, slices in states.deal(states.unpack(state) if state else None, 0, self._located):
             if (piece := self._located[index]).flat is not None:
                 _merge(inner.state[piece.flat], piece, slices)
 

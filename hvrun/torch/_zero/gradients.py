@@ -152,7 +152,7 @@ class Gradients:
         if isinstance(gradient, ShardedGradient):
             if index not in self.present:
                 warn_once(f"{_SPENT}, so the next ones start from zero. Call zero_grad().")
-            gradient, gradient.arrival = gradient.arrival, None
+            gradient = vars(gradient).pop("arrival")
         self._placeholders.pop(index, None)
         assert gradient is not None
         self._hold(index, gradient, ToScale.applied)

@@ -2,7 +2,7 @@
 
 DeepSpeed's collectives pair up by order alone, and hang or abort when ranks differ. In a meeting
 each rank says what it wants, so all make the same calls next, and a stall can be diagnosed. A rank
-that wants to go on training first serves those that ask for whole weights or state.
+that has to wait, here or in any other collective, serves those that ask for whole weights or state.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ LOAD = "model.load_state_dict()"
 WEIGHTS = "model.state_dict()"
 STATE = "optimizer.state_dict()"
 END = "the end of its function"
+_SERVE = "another collective"
+_NAME = "ZeRO"
 DIVERGED = (
     "At ZeRO stage 3, every rank must call the same layers in the same order, and use the same "
     "parameters, and these ranks haven't. Stages 1 and 2 allow it."
@@ -63,6 +65,7 @@ class Meetings:
         """Deals with the wants when some are BACKWARD, and says if this rank's is met."""
         self._enrolled = 0
         current.farewells.append(self._end)
+        self.group.services[f"{_Meeting.kind}.{_NAME}"] = self._serve
 
     @classmethod
     def current(cls) -> Meetings:
@@ -88,7 +91,7 @@ class Meetings:
             kinds = {want.kind for want in wants}
             if asked := next((want for want in wants if want.kind in (WEIGHTS, STATE)), None):
                 fetched = self.members[asked.number].fetch(asked, keep=asked == own)
-                if asked == own:
+                if asked == own or kind == _SERVE:
                     return fetched
             elif BACKWARD in kinds and END not in kinds and self.on_backward:
                 if self.on_backward(wants) and kind == BACKWARD:
@@ -102,6 +105,11 @@ class Meetings:
                     return None
             else:
                 raise out_of_step(wants)
+
+    def _serve(self, wants: list[Any]) -> None:
+        """Rank 0 may well save while the others already wait for it at a barrier."""
+        if any(kind in (WEIGHTS, STATE) for kind, _, _ in wants):
+            self.meet(_SERVE)
 
     def _end(self, result: object) -> None:
         """Stay until every rank has finished, as any of them may still need these shards."""
@@ -135,7 +143,7 @@ class _Meeting(Collective):
     kind = Allgather.kind
 
     def __init__(self, group: Group, want: Want) -> None:
-        super().__init__(group, "ZeRO")
+        super().__init__(group, _NAME)
         self.particular = tuple(want)
         self.patient = want.kind == END
 

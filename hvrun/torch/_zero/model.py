@@ -26,6 +26,7 @@ class Model:
         self.weights: Weights | None = None
         self._meetings, self._number, self._dtype, self._start = meetings, number, dtype, start
         self._partitioned = False
+        self._wanted: set[torch.Tensor] = set()
         self._intercepted: dict[nn.Module, Any] = {}
         self._route: list[int] = []  # the layers that this call has reached
         self._last_route: list[int] | None = None  # unless this call has left it
@@ -34,7 +35,7 @@ class Model:
     def look_for(self, parameters: list[torch.Tensor]) -> None:
         # A forward hook would come too late: the call has listed its hooks by then.
         self._step_aside()
-        wanted = set(parameters)
+        self._wanted = wanted = set(parameters)
         for module in gc.get_objects():
             is_module = issubclass(type(module), nn.Module) and "_modules" in vars(module)
             if is_module and wanted.issubset(module.parameters()):
@@ -44,6 +45,7 @@ class Model:
         self._step_aside()
         for hook in self._hooks:
             hook.remove()
+        self._partitioned = False
         if self.weights:
             self.weights.release(keep)
 
@@ -66,6 +68,9 @@ class Model:
         elif self._partitioned:
             self._meetings.meet(FORWARD, self._number)
             self._route, self._last_route = [], self._route
+        if self._partitioned and torch.is_inference_mode_enabled():
+            # Weights that are gathered in that mode could never be trained again.
+            proceed = torch.inference_mode(False)(torch.no_grad()(proceed))
         if self._dtype == torch.float32 or not (self.weights and self.weights.engine):
             return proceed(*args, **kwargs)
         return precision.call(proceed, self._dtype, args, kwargs)
@@ -76,8 +81,15 @@ class Model:
         self.weights = weights = Weights(module)
         self._start(weights)
         self._partitioned = weights.engine.zero_optimization_stage() == 3
+        for parameter in set(weights.parameters) - self._wanted:
+            if self._dtype == torch.half and parameter.requires_grad:
+                self._hooks.append(parameter.register_hook(precision.unscale))
         positions = {parameter: index for index, parameter in enumerate(weights.parameters)}
         for layer, part in enumerate(module.modules() if self._partitioned else ()):
+            if getattr(part, "max_norm", None):
+                raise ValueError("At ZeRO stage 3, an embedding's max_norm would have no effect.")
+            if isinstance(part, nn.TransformerEncoder):
+                part.use_nested_tensor = False  # its layers refuse those once they have hooks
             reach = functools.partial(self._reach, layer)
             self._hooks.append(part.register_forward_pre_hook(reach, prepend=True))
             own = part.named_parameters(recurse=False, remove_duplicate=False)

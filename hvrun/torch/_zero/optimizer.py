@@ -91,8 +91,11 @@ class ZeroOptimizer(torch.optim.Optimizer):
         """Only the options need to travel now, as the next step deals out a loaded state."""
         training = self._training
         is_root = runtime.current().placement.rank == root_rank
-        self._load_options(broadcast_object(self._pack({}), root_rank, "optimizer"))
-        training.loaded = training.loaded if is_root else None
+        own = self._pack({}), training.loaded == {}
+        packed, is_empty = broadcast_object(own, root_rank, "optimizer")
+        self._load_options(packed)
+        if not is_root:
+            training.loaded = {} if is_empty else None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         parameters, whole = self._training.gradients.parameters, {}
@@ -147,7 +150,7 @@ class _Keeper:
     def scatter(self, state: dict[str, Any] | None) -> None:
         outline = broadcast_object(state and states.outline(state), 0, "ZeRO")
         self._training.optimizer()._load_options(outline)
-        self._training.loaded = state and states.unpack(state)
+        self._training.loaded = states.unpack(state) if state else None
 
 
 def _shape(parameter: torch.Tensor) -> torch.Size:

@@ -34,7 +34,7 @@ class Owner(Protocol):
 class ShardedGradient(torch.Tensor):
     owner: Owner
     position: int
-    arrival: torch.Tensor | None = None
+    arrival: torch.Tensor
     """What autograd has just added."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -47,7 +47,7 @@ class ShardedGradient(torch.Tensor):
         self.owner, self.position = owner, position
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "<a gradient that ZeRO has sharded>"
 
     def __deepcopy__(self, memo: Any) -> None:
@@ -66,6 +66,12 @@ class ShardedGradient(torch.Tensor):
             first.arrival = rest[0].clone()
         elif operation in (_aten.detach, _aten.alias):
             return cls(first, first.owner, first.position)
+        elif operation is _aten._to_copy:  # as by model.cpu()
+            changes = {
+                name: options.get(name) or getattr(first, name) for name in ("dtype", "device")
+            }
+            like = torch.empty((), **changes).expand(first.shape)
+            return cls(like, first.owner, first.position)
         elif operation in (_aten.zero_, _aten._foreach_zero_):
             for gradient in gradients:
                 gradient.owner.clear(gradient.position)

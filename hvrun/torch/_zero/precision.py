@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from hvrun._zero_config import Config
@@ -20,6 +22,33 @@ def dtype_of(config: Config) -> torch.dtype:
         if config.get(key, {}).get("enabled"):
             return dtype
     return torch.float32
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """Running statistics stay in float32, as their small updates would be rounded away."""
+    for module in model.modules():
+        if getattr(module, "track_running_stats", False):
+            vars(module)["forward"] = functools.partial(_normalize, module)
+            tensors: list[torch.Tensor] = list(module.parameters(recurse=False))
+        else:
+            tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        for tensor in filter(torch.is_floating_point, tensors):
+            tensor.grad, tensor.data = None, tensor.data.to(dtype)
+
+
+def restore(module: nn.Module) -> None:
+    if getattr(vars(module).get("forward"), "func", None) is _normalize:
+        del vars(module)["forward"]
+
+
+def _normalize(module: Any, inputs: torch.Tensor) -> torch.Tensor:
+    own = dict(module.named_parameters(recurse=False))
+    module._parameters.update({name: parameter.float() for name, parameter in own.items()})
+    try:
+        outputs: torch.Tensor = type(module).forward(module, inputs.float())
+    finally:
+        module._parameters.update(own)
+    return outputs.to(inputs.dtype)
 
 
 def call(model: Callable[..., Any], dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
@@ -47,6 +76,8 @@ class ToScale(torch.Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
+            if function is torch.Tensor.__format__:  # which treats only plain tensors as numbers
+                return format(args[0].as_subclass(torch.Tensor), *args[1:])
             if function is not torch.Tensor.backward:
                 result = function(*args, **kwargs or {})
                 return tree_map_only(torch.Tensor, _mark, result)
@@ -55,6 +86,10 @@ class ToScale(torch.Tensor):
                 return function(args[0] * cls.applied, *args[1:], **kwargs or {})
             finally:
                 cls.applied = 1.0
+
+
+def unscale(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient / ToScale.applied
 
 
 def _mark(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -49,7 +49,9 @@ class Traffic:
         )
 
     def _on_backward(self, wants: list[Want]) -> bool:
-        details = [want.detail if want.kind == BACKWARD else ({}, True, False) for want in wants]
+        details: list[Any] = [
+            want.detail if want.kind == BACKWARD else ({}, True, False) for want in wants
+        ]
         helds, overs, urgents = zip(*details, strict=True)
         own = self._meetings.group.index
         for number, source in list(self.sources.items()):

@@ -17,6 +17,7 @@ from torch import nn
 
 from hvrun import _zero_config
 from hvrun._engine import runtime
+from hvrun._engine.objects import allgather_object, broadcast_object
 from hvrun._errors import MismatchError
 from hvrun.torch._zero import library, pieces, precision, states
 from hvrun.torch._zero.gradients import Gradients
@@ -53,6 +54,7 @@ class Training:
         self._loss_scale: float | None = None
         self.engine: Any = None
         self.located: list[Piece] = []
+        self._twins: list[Any] = []
         self._released = False
         shared = runtime.current().shared
         if Traffic not in shared:
@@ -98,6 +100,7 @@ class Training:
             return
         self._deal([has_loaded for _, has_loaded in details])
         placed = gradients.withdraw()
+        self._share_memory(keep_values=True)
         for piece in self.located:
             piece.refresh_master()
         assert gradients.reduced
@@ -115,6 +118,9 @@ class Training:
             weights = self._model.weights
             assert weights
             return weights.whole(weights.parameters[want.detail])
+        have_loaded = allgather_object(self.loaded is not None, "ZeRO state")
+        if any(have_loaded):
+            return broadcast_object(self.loaded, have_loaded.index(True), "ZeRO state")
         return states.join(self.slices, self.located, keep)
 
     def make_whole(self, keep: bool) -> None:
@@ -131,7 +137,7 @@ class Training:
     def retire(self) -> None:
         self.make_whole(keep=True)
         del self.meetings.members[self.number]
-        self.slices, self.located, self.engine = {}, [], None
+        self.slices, self.located, self._twins, self.engine = {}, [], [], None
 
     def _others(self) -> list[Training]:
         members = self.meetings.members.values()
@@ -160,9 +166,11 @@ class Training:
         self._agree_to_start(weights)
         originals = [parameter.data for parameter in parameters] if weights else []
         partitioned = weights and self.gradients.stage == 3
-        given = parameters if partitioned else [nn.Parameter(p.data) for p in parameters]
+        given = (
+            parameters if partitioned else [nn.Parameter(p.data.contiguous()) for p in parameters]
+        )
         if weights and self._dtype != torch.float32:
-            weights.module.to(self._dtype)
+            precision.cast(weights.module, self._dtype)
         frozen = [parameter for parameter in given if not parameter.requires_grad]
         for parameter in frozen:  # or DeepSpeed would never train them
             parameter.requires_grad_(True)
@@ -177,13 +185,26 @@ class Training:
             piece.master.copy_(piece.of(original))  # DeepSpeed made it from the rounded values
         if not partitioned:
             located = dict(zip(parameters, self.located, strict=True))
-            for parameter, twin in zip(parameters, given, strict=True):
-                # As a view, each would take the whole flat buffer along into pickles.
-                parameter.data = torch.from_dlpack(twin.data)
+            self._twins = given
+            self._share_memory(keep_values=False)
         if weights:
             weights.attach(self.engine, located)
         self.set_loss_scale(self._loss_scale)
         self.gradients.reduced = Reduced(self.engine, given, self.located)
+
+    def _share_memory(self, keep_values: bool) -> None:
+        """The program may also part a parameter from its twin, by assigning to `p.data`."""
+        for parameter, twin in zip(self.gradients.parameters, self._twins, strict=False):
+            if parameter.data_ptr() == twin.data_ptr():
+                continue
+            if keep_values:
+                if (parameter.dtype, parameter.device) != (twin.dtype, twin.device):
+                    raise RuntimeError(
+                        "Under ZeRO, a model must keep its dtype and device to train."
+                    )
+                twin.data.copy_(parameter.data)
+            # As a view, each would take the whole flat buffer along into pickles.
+            parameter.data = torch.from_dlpack(twin.data)
 
     def _agree_to_start(self, weights: Weights | None) -> None:
         others = self._others()

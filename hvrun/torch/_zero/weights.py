@@ -9,16 +9,22 @@ import cloudpickle
 import torch
 from torch import nn
 
-from hvrun.torch._zero import pieces
+from hvrun._engine.notices import warn_once
+from hvrun.torch._zero import pieces, precision
 from hvrun.torch._zero.pieces import Piece
 
 _ADDED_TO_MODULES = (
     "ds_",
     "_external_params",
     "_original_parameters",
+    "all_parameters",
     "applied_pre_backward_ref_cnt",
     "post_bwd_fn",
     "pre_bwd_fn",
+)
+_HOLLOW = (
+    "The result holds an empty tensor. At ZeRO stage 3, the state_dict() of DeepSpeed's own engine "
+    "has those in place of its weights. Return the model, or save it with hvrun.Checkpoints."
 )
 
 owners: dict[torch.Tensor, Weights] = {}
@@ -29,6 +35,8 @@ class Weights:
     def __init__(self, module: nn.Module) -> None:
         """Note what the module is like before DeepSpeed has it."""
         self.module = module
+        for parameter in module.parameters():
+            parameter.data = parameter.data.contiguous()  # DeepSpeed can't take channels_last
         self.parameters = list(module.parameters())
         self.pieces: dict[torch.Tensor, Piece] = {}
         self.engine: Any = None
@@ -44,6 +52,8 @@ class Weights:
         """Every rank calls this together. The values are in full precision."""
         if (piece := self.pieces.get(parameter)) is None:
             return parameter.detach()
+        if not hasattr(parameter, "ds_tensor"):
+            piece.working.copy_(piece.of(parameter))  # in case that it has been given other memory
         piece.refresh_master()
         return pieces.join(piece.master, piece.shape)
 
@@ -67,7 +77,9 @@ class Weights:
         self.engine.empty_partition_cache()
 
     def is_in(self, result: object) -> bool:
-        own, found = set(self.parameters), []
+        own, found = set(self.parameters), list[torch.Tensor]()
+
+        is_partitioned = any(hasattr(parameter, "ds_tensor") for parameter in own)
 
         class Finder(cloudpickle.Pickler):
             def persistent_id(self, item: object) -> int | None:
@@ -75,6 +87,8 @@ class Weights:
                     found.extend(own.intersection(item.parameters()))
                 elif isinstance(item, torch.Tensor):
                     found.extend(own & {item})
+                    if is_partitioned and item.shape == (0,) and item not in own:
+                        warn_once(_HOLLOW)
                 else:
                     return None
                 return 0
@@ -110,6 +124,7 @@ class Weights:
         for name, buffer in self.module.named_buffers():
             buffer.data = buffer.data.to(self._buffer_dtypes.get(name, buffer.dtype))
         for module in self.module.modules():
+            precision.restore(module)
             module._parameters = dict(module._parameters.items())
             for name in [name for name in vars(module) if name.startswith(_ADDED_TO_MODULES)]:
                 delattr(module, name)
