@@ -49,6 +49,8 @@ def read(zero: object) -> Config:
         raise ValueError(f"{_ZERO} must be like {{'stage': 2}}, not {section!r}.")
     if repr(section.setdefault("stage", 2)) not in ("1", "2", "3"):
         raise ValueError(f"The ZeRO stage must be 1, 2 or 3, not {section['stage']!r}.")
+    if not isinstance(limit := config.get("gradient_clipping", 0), int | float) and limit != "auto":
+        raise ValueError(f"gradient_clipping must be a number, not {limit!r}.")
     if len(json.dumps(config)) > _LIMIT_BYTES:
         raise ValueError(f"A DeepSpeed config may be at most {_LIMIT_BYTES >> 10} KiB long.")
     return config

@@ -198,6 +198,22 @@ def test_a_job_needs_no_compiler_and_returns_whole_models(tmp_path):
         assert_close(model(torch.ones(1, 5)), expected(torch.ones(1, 5)))
 
 
+def test_a_rank_that_leaves_the_others_inside_deepspeed_is_an_error():
+    def main():
+        model = Network()
+        optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()))
+        try:
+            steps(Sharded(), model, optimizer, range(3))
+            Sharded().loss(model, 3, head=lambda rank: rank)  # rank 0 takes its usual way
+        finally:
+            hvd.shutdown()
+
+    with pytest.raises(hvrun.RankError, match=r"rank 1 +a layer that the last call"):
+        HorovodRunner(
+            np=-2, env=zero(3, {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0})
+        ).run(main)
+
+
 @pytest.mark.parametrize(
     ("given", "error", "words"),
     [
@@ -205,6 +221,7 @@ def test_a_job_needs_no_compiler_and_returns_whole_models(tmp_path):
         (True, TypeError, "a stage, a DeepSpeed config or its path"),
         ({"zero_optimization": {"stage": "2"}}, ValueError, "not '2'"),
         ({"zero_optimization": True}, ValueError, "must be like"),
+        ({"gradient_clipping": None}, ValueError, "must be a number"),
         ({"fp16": {object()}}, TypeError, "only what JSON can"),
         ({"note": "x" * 70_000}, ValueError, "at most 64 KiB"),
         ("absent.json", ValueError, "absent.json can't be read"),

@@ -40,8 +40,13 @@ def user_stack(frame: FrameType) -> str:
 
 
 def count_torch_calls() -> int:
-    """Return how many collectives have been begun on torch's default process group."""
+    """Return how many collectives have been begun on torch's process groups of all ranks."""
     try:
-        return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
-    except (AttributeError, KeyError, RuntimeError):  # there is none, or it doesn't count
+        distributed = sys.modules["torch.distributed"]
+        groups, size = (
+            list(distributed.distributed_c10d._world.pg_map),
+            distributed.get_world_size(),
+        )
+        return sum(each._get_sequence_number_for_group() for each in groups if each.size() == size)
+    except (AttributeError, KeyError, RuntimeError, ValueError):  # there are none that count
         return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 
 from hvrun._engine import process_sets as sets
@@ -46,7 +47,9 @@ def init(
 
 def shutdown() -> None:
     """Stop. Operations that need this rank fail on the others. `init` may be called again."""
-    if runtime.active:
+    if runtime.active and sys.exc_info()[0]:  # from a `finally`: a failing rank waits for nobody
+        runtime.active.close()
+    elif runtime.active:
         runtime.active.leave(runtime.KEEP_ALL, final=False)
 
 

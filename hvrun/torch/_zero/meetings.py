@@ -141,6 +141,7 @@ def out_of_step(wants: list[Want]) -> PeerError:
 
 class _Meeting(Collective):
     kind = Allgather.kind
+    lockstep = True
 
     def __init__(self, group: Group, want: Want) -> None:
         super().__init__(group, _NAME)
