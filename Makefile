@@ -41,5 +41,5 @@ $(DEV)/bin/pip:
 
 $(DEV)/ready: setup.cfg | $(DEV)/bin/pip
 	$(DEV)/bin/pip install $(PIP_OPTIONS) $(TORCH_INDEX) '$(TORCH)'
-	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[torch,tensorflow,spark,data,zero,examples,test,lint]'
+	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[torch,tensorflow,spark,mpi,data,zero,examples,test,lint]'
 	touch $@

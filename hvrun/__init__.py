@@ -7,14 +7,17 @@ from hvrun._data.loader import ParquetLoader
 from hvrun._data.metrics import weighted_mean
 from hvrun._data.shard import shard
 from hvrun._errors import RankError
+from hvrun._frontends.distributors import DeepspeedTorchDistributor, TorchDistributor
 from hvrun._runner import HorovodRunner
 
 __version__ = "0.1.0"
 __all__ = [
     "Checkpoints",
+    "DeepspeedTorchDistributor",
     "HorovodRunner",
     "ParquetLoader",
     "RankError",
+    "TorchDistributor",
     "log_to_driver",
     "prefer_aliases",
     "shard",

@@ -10,7 +10,9 @@ from typing import Any
 
 from hvrun import _zero_config
 
-TRANSPORTS = ("auto", "shm", "gloo")
+ENGINES = ("builtin", "horovod")
+TRANSPORTS = ("auto", "shm", "gloo", "mpi")
+_LEAST_PATIENCE = 3  # agents give a sign of life every second
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -28,10 +30,33 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _transport(text: str) -> str:
-    if text.lower() not in TRANSPORTS:
-        raise ValueError(f"use one of {', '.join(TRANSPORTS)}")
-    return text.lower()
+def _patience(text: str) -> float:
+    if (seconds := _seconds(text)) < _LEAST_PATIENCE:
+        raise ValueError(f"use at least {_LEAST_PATIENCE} seconds")
+    return seconds
+
+
+def _bytes(text: str) -> int:
+    if (count := int(text)) < 0:
+        raise ValueError("use a number of bytes that is not negative")
+    return count
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _one_of(choices: tuple[str, ...]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"use one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
 
 
 def _setting(variable: str, parse: Callable[[str], Any], default: Any) -> Any:
@@ -42,12 +67,20 @@ def _setting(variable: str, parse: Callable[[str], Any], default: Any) -> Any:
 class Settings:
     """docs/settings.md explains each one."""
 
-    transport: str = _setting("HVRUN_TRANSPORT", _transport, "auto")
+    engine: str = _setting("HVRUN_ENGINE", _one_of(ENGINES), "builtin")
+    transport: str = _setting("HVRUN_TRANSPORT", _one_of(TRANSPORTS), "auto")
+    nccl: bool = _setting("HVRUN_NCCL", _switch, True)
+    bucket_bytes: int = _setting("HOROVOD_FUSION_THRESHOLD", _bytes, 25 << 20)
+    interfaces: tuple[str, ...] = _setting("HOROVOD_GLOO_IFACE", _names, ())
+    host_timeout: float = _setting("HVRUN_HOST_TIMEOUT", _patience, 30.0)
+    remote_python: str = _setting("HVRUN_REMOTE_PYTHON", str, "")
+    shared_dir: Path | None = _setting("HVRUN_SHARED_DIR", _folder, None)
     sync_replicas: bool = _setting("HVRUN_SYNC_REPLICAS", _switch, True)
     zero: _zero_config.Config | None = _setting("HVRUN_ZERO", _zero_config.read_setting, None)
-    log_dir: Path | None = _setting("HVRUN_LOG_DIR", lambda text: Path(text).expanduser(), None)
+    log_dir: Path | None = _setting("HVRUN_LOG_DIR", _folder, None)
     maggy_np: int | None = _setting("HVRUN_MAGGY_NP", int, None)
-    start_timeout: float = _setting("HOROVOD_SPARK_START_TIMEOUT", _seconds, 600.0)
+    start_timeout: float = _setting("HOROVOD_START_TIMEOUT", _seconds, 30.0)
+    spark_timeout: float = _setting("HOROVOD_SPARK_START_TIMEOUT", _seconds, 600.0)
     dynamic_process_sets: bool = _setting("HOROVOD_DYNAMIC_PROCESS_SETS", _switch, False)
     timeline: str = _setting("HOROVOD_TIMELINE", str, "")
     timeline_mark_cycles: bool = _setting("HOROVOD_TIMELINE_MARK_CYCLES", _switch, False)

@@ -66,9 +66,11 @@ def on_ranks(pools, temporary_folder, leak_watch):
     """
 
     def on_ranks(size, function, transport="shm", env=None, startup_env=None, init=True, **kwargs):
-        key = (size, *sorted((startup_env or {}).items()))
+        kind = transport if transport in ("mpi", "two-level") else None
+        transport = "auto" if kind == "two-level" else transport
+        key = (size, kind, *sorted((startup_env or {}).items()))
         if key not in pools:
-            pools[key] = Pool(size, startup_env, temporary_folder)
+            pools[key] = Pool(size, startup_env, temporary_folder, kind)
             leak_watch.accept()
         try:
             return pools[key].run(
@@ -81,18 +83,27 @@ def on_ranks(pools, temporary_folder, leak_watch):
     return on_ranks
 
 
-@pytest.fixture(
-    params=[(size, transport) for transport in ("shm", "gloo") for size in (2, 3, 4)],
-    ids=lambda param: f"{param[1]}{param[0]}",
-)
+def pytest_generate_tests(metafunc):
+    if "everywhere" in metafunc.fixturenames:
+        cases = [(size, transport) for transport in ("shm", "gloo") for size in (2, 3, 4)]
+        if metafunc.definition.get_closest_marker("contract"):
+            cases += [(3, "mpi"), (4, "mpi"), (3, "two-level"), (4, "two-level")]
+        ids = [f"{transport}{size}" for size, transport in cases]
+        metafunc.parametrize("everywhere", cases, indirect=True, ids=ids)
+
+
+@pytest.fixture
 def everywhere(request, on_ranks):
-    """Like `on_ranks`, on 2, 3 and 4 ranks over each transport in turn."""
+    """Like `on_ranks`, on 2, 3 and 4 ranks over shared memory and Gloo in turn.
+
+    A test that is marked `contract` also runs over MPI, and on two hosts.
+    """
     size, transport = request.param
 
     def everywhere(function, **options):
         return on_ranks(size, function, transport, **options)
 
-    everywhere.size = size
+    everywhere.size, everywhere.transport = size, transport
     return everywhere
 
 
@@ -100,7 +111,7 @@ def everywhere(request, on_ranks):
 def pytest_collection_modifyitems(items):
     """Make two lanes for pytest-xdist, of about equal length, that need few pools in common."""
     for item in items:
-        heavy = item.path.name.startswith(("test_examples", "test_keras"))
+        heavy = item.path.name.startswith(("test_cluster", "test_examples", "test_keras"))
         item.add_marker(pytest.mark.xdist_group("keras" if heavy else "core"))
 
 

@@ -1,5 +1,6 @@
 """The lifecycle, a rank's identity, process sets and the timeline."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -41,7 +42,11 @@ def test_without_a_launcher_the_job_has_one_rank(alone):
 def test_use_before_init():
     assert not hvd.is_initialized()
     assert hvd.global_process_set.ranks == []
-    assert (hvd.gloo_built(), hvd.mpi_built(), hvd.nccl_built()) == (True, False, 0)
+    assert (hvd.gloo_built(), hvd.mpi_built(), hvd.nccl_built()) == (
+        True,
+        bool(importlib.util.find_spec("mpi4py")),
+        0,
+    )
     for call in (hvd.rank, hvd.size, hvd.local_rank, hvd.cross_size, hvd.stop_timeline):
         with pytest.raises(ValueError, match=r"has not been initialized.*hvd\.init\(\)"):
             call()
@@ -138,6 +143,7 @@ def test_gloo_takes_over_where_memory_cannot_be_shared(capfd):
         hvrun.HorovodRunner(np=-2, transport="shm").run(main)
 
 
+@pytest.mark.contract
 def test_static_process_sets_progress_independently(everywhere):
     def main():
         everyone = range(int(os.environ["HOROVOD_SIZE"]))
@@ -174,6 +180,7 @@ def test_static_process_sets_progress_independently(everywhere):
     everywhere(main, init=False)
 
 
+@pytest.mark.contract
 def test_dynamic_process_sets(everywhere):
     def main():
         hvd.init(process_sets="Dynamic")

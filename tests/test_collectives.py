@@ -8,6 +8,7 @@ import pytest
 
 import hvrun.numpy as hvd
 
+pytestmark = pytest.mark.contract
 INTEGERS = ["uint8", "int8", "uint16", "int16", "int32", "int64"]
 FLOATS = ["float16", "float32", "float64"]
 ALL = [*INTEGERS, *FLOATS, "bool", "complex64", "complex128"]
@@ -46,7 +47,10 @@ def test_allreduce_sums_every_dtype_and_shape(everywhere):
                 assert_same(own, parts[hvd.rank()])
                 wide = [part.astype("float32") if dtype == "float16" else part for part in parts]
                 expected = np.asarray(functools.reduce(np.add, wide)).astype(dtype)
-                if dtype in ("float32", "float64"):  # Gloo adds these in an order of its own
+                # The libraries add floats in an order of their own, and two levels host by host.
+                if dtype in ("float32", "float64") or (
+                    "complex" in dtype and hvd.local_size() < hvd.size()
+                ):
                     np.testing.assert_allclose(result, expected, atol=1e-5, strict=True)
                 else:
                     assert_same(result, expected)
@@ -65,7 +69,12 @@ def test_allreduce_ops(everywhere):
                 assert_same(hvd.allreduce(own, op=hvd.Min), np.min(parts, 0))
                 assert_same(hvd.allreduce(own, op=hvd.Max), np.max(parts, 0))
                 product = np.prod(parts, 0, "float32" if dtype == "float16" else dtype)
-                assert_same(hvd.allreduce(own, op=hvd.Product), product.astype(dtype))
+                result = hvd.allreduce(own, op=hvd.Product)
+                if "float" in dtype and hvd.local_size() < hvd.size():  # multiplied host by host
+                    last_bit = 2 * np.finfo(dtype).eps
+                    np.testing.assert_allclose(result, product.astype(dtype), last_bit, 1e-7)
+                else:
+                    assert_same(result, product.astype(dtype))
         for dtype in ("float32", "complex128"):
             parts = everyones((9,), dtype)
             np.testing.assert_allclose(hvd.allreduce(parts[hvd.rank()]), np.mean(parts, 0), 1e-5)
@@ -248,6 +257,23 @@ def test_objects(everywhere):
         ]
 
     everywhere(main)
+
+
+def test_hosts_whose_ranks_alternate_as_a_cyclic_mpirun_places_them(on_ranks):
+    def main():
+        from unittest import mock
+
+        from hvrun._control import link
+
+        with mock.patch.object(link.current, "hosts", ("a", "b", "a", "b")):
+            hvd.init()
+        rank = hvd.rank()
+        assert hvd.local_rank() == rank // 2
+        assert hvd.allgather([rank] * rank).tolist() == [1, 2, 2, 3, 3, 3]
+        assert [hvd.broadcast(rank, root) for root in range(4)] == [0, 1, 2, 3]
+        assert hvd.allreduce(10**rank, op=hvd.Sum) == 1111
+
+    on_ranks(4, main, "auto", init=False)
 
 
 def test_an_object_from_outside_the_job_is_not_unpickled(on_ranks):

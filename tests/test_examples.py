@@ -53,10 +53,28 @@ def test_the_deepspeed_notebook_trains_in_float16_on_cpus(fashion):
 
 def test_the_resnet_notebook_learns_a_petastorm_data_set_by_heart():
     url = (Path(__file__).parent / "data" / "petastorm-fashion").as_uri()
-    options = "--channels=1", "--width=8", "--epochs=16", "--batch-size=16"
+    options = "--channels=1", "--width=8", "--epochs=30", "--batch-size=16"
     shown, accuracy = maggy_example("maggy_resnet.py", url, url, *options)
-    assert f"0: Epoch 16: test accuracy {accuracy:.3f}" in shown
+    assert f"0: Epoch 30: test accuracy {accuracy:.3f}" in shown
     assert accuracy >= 0.5
+
+
+@pytest.mark.spark
+def test_lightning_in_one_process_and_under_torch_distributor():
+    code = f"""if True:
+        import sys; sys.path.insert(0, {str(EXAMPLES)!r})
+        import train_lightning
+        from support import spark
+        with spark.session("local[2]"):
+            print(*(train_lightning.run(mode, epochs=3) for mode in ("plain", "local", "cluster")))
+    """
+    tests = Path(spark.__file__).parent.parent
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tests)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("Tested on 1000 images in all") == 3
+    assert done.stdout.count("Starting with 2 processes") == 2
+    # Answering with the mean image gives 0.067.
+    assert max(map(float, done.stdout.splitlines()[-1].split())) < 0.06
 
 
 @pytest.mark.spark

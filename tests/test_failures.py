@@ -49,6 +49,8 @@ def fail_on_rank_one(fault, others, stamp):
         ("exception", "wait", "shm"),
         ("kill", "wait", "shm"),
         ("kill", "wait", "gloo"),
+        ("kill", "wait", "mpi"),
+        ("exception", "wait", "mpi"),
     ],
 )
 def test_the_rank_at_fault_and_the_cause_come_first(fault, others, transport, tmp_path):

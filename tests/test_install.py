@@ -45,7 +45,11 @@ def test_the_wheel_is_pure_and_overwrites_no_other_packages_files(wheel):
     assert {name.partition("/")[0] for name in names} == {"hvrun", "hvrun-aliases.pth"}
     assert {Path(name).suffix for name in names} == {".py", ".pth", ".typed"}
     required = [r for r in requirements if r.startswith("Requires-Dist") and "extra ==" not in r]
-    assert [line.split()[1].partition(">")[0] for line in required] == ["cloudpickle", "numpy"]
+    assert [line.split()[1].partition(">")[0] for line in required] == [
+        "cloudpickle",
+        "numpy",
+        "pyyaml",
+    ]
 
 
 @pytest.mark.parametrize("torch_first", [False, True])

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import hvrun.numpy as hvd
 from hvrun._engine.matching import JOIN, Matcher
 
+pytestmark = pytest.mark.contract
+
 
 def test_any_order_of_submission_gives_the_same_results(everywhere):
     def main():

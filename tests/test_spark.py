@@ -1,5 +1,6 @@
 """HorovodRunner on real Spark barrier jobs."""
 
+import io
 import os
 import pickle
 import random
@@ -12,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import horovod.spark
 import numpy
 import psutil
 import pytest
@@ -57,14 +59,14 @@ class TestLocalMaster:
         assert ("[1,1]<stdout>:printed" in shown) == (verbosity == "all")
         assert [log.read_text() for log in tmp_path.glob("*/*")] == ["printed\n"] * 2
 
-    def test_maggy_takes_every_slot(self, capfd):
+    def test_maggy_takes_every_slot_and_shows_each_one_gpu(self, capfd, monkeypatch):
         from maggy import experiment
         from maggy.config import TorchDistributedConfig
 
         def train_fn(module):
             import torch
 
-            print(type(module()).__name__)
+            print(type(module()).__name__, os.environ["CUDA_VISIBLE_DEVICES"])
             return torch.distributed.get_rank()
 
         def make():
@@ -72,10 +74,11 @@ class TestLocalMaster:
 
             return torch.nn.Linear(1, 1)
 
+        monkeypatch.setattr("hvrun._launch.gpus.in_local_rank_order", lambda tasks: "GPU-a,GPU-b")
         assert experiment.lagom(train_fn, TorchDistributedConfig(make)) == {"test result": 0.5}
         shown = capfd.readouterr().out
         assert "2 ranks in a Spark barrier job" in shown
-        assert "\n1: DistributedDataParallel\n" in shown
+        assert "\n1: DistributedDataParallel GPU-b\n" in shown
 
     def test_one_rank_gets_every_core_though_spark_sets_one_thread(self):
         threads = HorovodRunner(np=1).run(lambda: os.environ["OMP_NUM_THREADS"])
@@ -191,6 +194,33 @@ class TestLocalMaster:
         assert spark.range(5).count() == 5
         assert HorovodRunner(np=2).run(sum_of_ones) == 2
 
+    def test_horovod_spark_run(self):
+        def main(offset):
+            print("out")
+            print("err", file=sys.stderr)
+            return hvd.rank() + offset, os.environ["GIVEN"]
+
+        files = {"stdout": io.StringIO(), "stderr": io.StringIO()}
+        results = horovod.spark.run(main, (10,), env={"GIVEN": "x"}, **files)
+        assert results == [(10, "x"), (11, "x")]
+        assert sorted(files["stderr"].getvalue().split()) == ["[0]<stderr>:err", "[1]<stderr>:err"]
+        assert horovod.spark.run(sum_of_ones, num_proc=2, use_mpi=True) == [2, 2]
+
+    def test_sparks_ssl_setting_is_honoured(self, spark):
+        keys = ["spark.ssl.enabled", "pytorch.spark.distributor.ignoreSsl"]
+        distributor = hvrun.TorchDistributor(1, local_mode=False, use_gpu=False)
+        try:
+            spark.conf.set(keys[0], "TRUE")
+            for runner in (HorovodRunner(np=1), distributor):
+                with pytest.raises(RuntimeError, match=r"spark\.ssl\.enabled.*ignoreSsl"):
+                    runner.run(print)
+            assert HorovodRunner(np=-1).run(sum_of_ones) == 1
+            spark.conf.set(keys[1], "true")
+            assert distributor.run(sum_of_ones) == 1
+        finally:
+            for key in keys:
+                spark.conf.unset(key)
+
     def test_too_few_slots(self):
         start = time.monotonic()
         with pytest.raises(
@@ -224,11 +254,35 @@ class TestLocalMaster:
             other.join()
 
 
-def test_slots_take_task_cpus_into_account():
-    with sessions.session("local[2]", task_cpus=2):
-        with pytest.raises(RankError, match=r"needs 2 .* has 1 \(with spark.task.cpus=2\)"):
-            HorovodRunner(np=2).run(print)
-        assert HorovodRunner(np=0).run(sum_of_ones) == 1
+def test_task_cpus_and_the_drivers_gpus_under_a_local_master(tmp_path):
+    def gpus():
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    (script := tmp_path / "gpus").write_text(
+        """#!/bin/sh\necho '{"name": "gpu", "addresses": ["3", "5"]}'"""
+    )
+    script.chmod(0o755)
+    settings = {"driver_resource_gpu_amount": 2, "driver_resource_gpu_discoveryScript": script}
+    with sessions.session("local[6]", task_cpus=2, **settings):
+        with pytest.raises(RankError, match=r"needs 4 .* has 3 \(with spark.task.cpus=2\)"):
+            HorovodRunner(np=4).run(print)
+        # The third rank has to share a GPU, which no one list of GPUs can say.
+        views = horovod.spark.run(lambda: (gpus(), hvd.local_rank()))
+        assert views == [("3,5", 0), ("3,5", 1), ("3", 0)]
+        with pytest.warns(UserWarning, match="lowered from 3 to 2"):
+            assert hvrun.TorchDistributor(3).run(gpus) == "3,5"
+        with pytest.raises(RuntimeError, match=r"spark\.task\.resource\.gpu\.amount"):
+            hvrun.TorchDistributor(2, local_mode=False)
+
+
+def test_dynamic_allocation_gathers_ordinary_tasks(capfd):
+    settings = {"enabled": True, "maxExecutors": 2, "shuffleTracking_enabled": True}
+    settings = {f"dynamicAllocation_{key}": value for key, value in settings.items()}
+    with sessions.session("local-cluster[2,1,1024]", executor_cores=1, **settings):
+        with pytest.raises(RankError, match=r"needs 3 .* at most 2"):
+            HorovodRunner(np=3).run(print)
+        assert HorovodRunner(np=2).run(sum_of_ones) == 2
+    assert "2 ranks in a Spark job on local-cluster" in capfd.readouterr().out
 
 
 def test_executors_that_share_no_memory_use_gloo(tmp_path, monkeypatch, need):

@@ -54,6 +54,7 @@ def test_a_deadlock_across_process_sets_is_found_while_another_rank_works(on_ran
     assert "rank 2   running   test_stalls.py" in message
 
 
+@pytest.mark.contract
 def test_shutdown_fails_pending_and_later_operations_of_the_others(everywhere):
     def main():
         hvd.allreduce(1, name="last")

@@ -108,14 +108,20 @@ def train(seed, wrap, ranks):
     return model
 
 
-def test_random_loops(everywhere):
-    def main(seeds):
-        warnings.filterwarnings("error", "Gradients were changed|optimizer.step")
-        for seed in seeds:
-            try:
-                compare(functools.partial(train, seed), tolerance=1e-8)
-            except Exception as error:
-                raise AssertionError(f"the loop of seed {seed}") from error
+def compare_loops(seeds):
+    warnings.filterwarnings("error", "Gradients were changed|optimizer.step")
+    for seed in seeds:
+        try:
+            compare(functools.partial(train, seed), tolerance=1e-8)
+        except Exception as error:
+            raise AssertionError(f"the loop of seed {seed}") from error
 
+
+def test_random_loops(everywhere):
     first = 100 * everywhere.size
-    everywhere(main, seeds=range(first, first + 20))
+    everywhere(lambda: compare_loops(range(first, first + 20)))
+
+
+def test_random_loops_on_two_hosts_with_small_buckets(on_ranks):
+    env = {"HOROVOD_FUSION_THRESHOLD": "200"}
+    on_ranks(3, lambda: compare_loops(range(30)), "two-level", env=env)

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from hvrun._control import link
+from hvrun._control import membership
 from hvrun._control.stalls import tabulate
 from hvrun._engine import runtime
 from hvrun._engine.notices import warn_once
@@ -28,7 +28,7 @@ class Team:
     def __init__(self, call: str) -> None:
         self._call = call
         self._name = f"{call} (all ranks must call it)"  # as reports of stalls will show it
-        self._world = runtime.start().world if link.current else None
+        self._world = runtime.start().world if membership.find() else None
         self.leads = self._world is None or self._world.index == 0
 
     def agree(self, view: str) -> None:

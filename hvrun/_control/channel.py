@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any
 
 Address = tuple[str, int]
+_CONNECT_SECONDS = 8
 _HANDSHAKE_SECONDS = 20
 
 
@@ -25,7 +26,8 @@ class Channel:
         self._socket = connection
         self._reader = connection.makefile("rb")
         self._sending = threading.Lock()
-        self.local_host: str = connection.getsockname()[0]
+        self.addresses: tuple[str, str] = connection.getsockname()[0], connection.getpeername()[0]
+        """Of this end, and of the other."""
 
     def send(self, message: object) -> None:
         """Raise OSError if the other end has gone."""
@@ -39,16 +41,19 @@ class Channel:
         except (OSError, ValueError, pickle.UnpicklingError) as error:
             raise EOFError("the connection was closed") from error
 
-    def close(self) -> None:
-        """Close, waking any thread that is sending or receiving."""
+    def hang_up(self) -> None:
+        """Wake any thread that is sending or receiving, at either end."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
         self._reader.close()
         self._socket.close()
 
 
 def connect(address: Address, secret: bytes) -> Channel:
-    connection = socket.create_connection(address, timeout=_HANDSHAKE_SECONDS)
+    connection = socket.create_connection(address, timeout=_CONNECT_SECONDS)
     try:
         _authenticate(connection, secret, (answer_challenge, deliver_challenge))
     except BaseException:
@@ -98,11 +103,12 @@ class Listener:
         with connection:
             try:
                 _authenticate(connection, self._secret, (deliver_challenge, answer_challenge))
+                channel = Channel(connection)
             # Before Python 3.12, the standard library asserts that a challenge is well formed.
             except (AuthenticationError, AssertionError, EOFError, OSError):
                 del self._connections[threading.current_thread()]
                 return
-            with contextlib.closing(Channel(connection)) as channel:
+            with contextlib.closing(channel):
                 self._serve(channel)
 
 

@@ -7,6 +7,7 @@ import hashlib
 import math
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,10 +22,14 @@ def identity() -> str:
     """
     facts = [
         Path("/proc/sys/kernel/random/boot_id").read_text(),
-        *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user")),
+        *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid", "user")),
         str(os.geteuid()),
     ]
     return f"{socket.gethostname()}/{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def cores() -> int:

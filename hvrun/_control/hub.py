@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import time
 from collections import defaultdict
@@ -34,7 +35,10 @@ class Hub:
         self._fetchers: dict[tuple[int, str], list[int]] = defaultdict(list)
         self._notices: set[str] = set()
         self._departures: dict[int, dict[int, Departure]] = defaultdict(dict)  # by generation
+        self._latest: dict[int, Departure] = {}
         self._finished: dict[int, Departure] = {}
+        self.aborted: set[int] = set()
+        """The ranks that it has told to give up, which are not at fault if they then fail."""
         self._reports: dict[int, Report] | None = None  # None between surveys
         self._unanswered: set[int] = set()
         self._surveyed_at = self._warned_at = -math.inf
@@ -63,6 +67,18 @@ class Hub:
                     self._reports[rank] = message
         self.tick()
 
+    def finish(self, rank: int) -> None:
+        """Note that a rank's process has ended, having said goodbye or not."""
+        self._latest.setdefault(rank, Departure(0, final=True))
+        self._finished[rank] = dataclasses.replace(self._latest[rank], final=True)
+        self._unanswered.discard(rank)
+        if rank in (others := self._departures.get(self._latest[rank].generation, {})):
+            others[rank] = self._finished[rank]
+
+    def greet(self, rank: int) -> None:
+        """Note that another process has become this rank, and has had no survey."""
+        self._unanswered.discard(rank)
+
     def tick(self) -> None:
         if self._reports is None:
             return
@@ -73,7 +89,9 @@ class Hub:
 
     def _depart(self, rank: int, departure: Departure) -> None:
         generation = departure.generation
-        self._departures[generation][rank] = departure
+        self._departures[generation][rank] = self._latest[rank] = departure
+        if rank in self._finished:  # its agent's word came first
+            self.finish(rank)
         if departure.final:
             self._finished[rank] = departure
             self._unanswered.discard(rank)
@@ -85,7 +103,7 @@ class Hub:
         now = time.monotonic()
         if self._reports is not None:
             return
-        patience = _SURVEY_SECONDS / 10 if self._departures else _SURVEY_SECONDS
+        patience = _SURVEY_SECONDS / 10 if self._departures or self._finished else _SURVEY_SECONDS
         if min(waited, now - self._surveyed_at) < patience:
             return
         self._surveyed_at = now
@@ -127,5 +145,6 @@ class Hub:
                 self._warn(scene.describe_stall(age, fatal=False))
 
     def _abort(self, scene: Scene, ranks: set[int], reason: str) -> None:
+        self.aborted |= ranks
         for rank in ranks:
             self._send(rank, Abort(scene.reports[rank].generation, reason))

@@ -12,15 +12,26 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from hvrun._control import stacks
-from hvrun._control.channel import Channel
-from hvrun._control.messages import Abort, Departure, Fetch, Post, Report, Survey, Waiting
+from hvrun._control.messages import (
+    Abort,
+    Departure,
+    Fetch,
+    Post,
+    RankHello,
+    Report,
+    Survey,
+    Waiting,
+    Welcome,
+)
+from hvrun._control.network import Station
+from hvrun._control.ticket import Ticket
 from hvrun._errors import PeerError
 
 WAKE_SECONDS = 0.1
 """How often a thread that waits for its peers wakes to call `Link.check`."""
 
 current: Link | None = None
-"""This process's link, if a launcher started it as a rank."""
+"""This process's link, once `membership.find` has made it."""
 
 
 class Engine(Protocol):
@@ -34,14 +45,23 @@ class Engine(Protocol):
 class Link:
     """Answers the hub on a thread of its own, so a rank can report while its code is busy."""
 
-    def __init__(self, channel: Channel, rank: int, hosts: tuple[str, ...], secret: bytes) -> None:
-        self.rank = rank
-        self.secret = secret
-        self.hosts = hosts
+    def __init__(self, ticket: Ticket) -> None:
+        channel = ticket.connect()
+        channel.send(RankHello(ticket.index, Station.behind(channel)))
+        try:
+            welcome: Welcome = channel.receive()
+        except EOFError:
+            raise PeerError("The job ended before all its ranks had started.") from None
+        self.rank = ticket.index
+        self.secret = ticket.secret
+        self.hosts = welcome.hosts
         """Each rank's host. Ranks with equal entries can share memory."""
-        self.local_host = channel.local_host
+        self.interface = welcome.interface
+        self.under_mpi = welcome.under_mpi
+        self.runs_function = False
+        """Whether a launcher has sent it a function to call, as HorovodRunner does."""
         self.engine: Engine | None = None
-        self.generation = 0
+        self.generation = welcome.generation
         self.forked = False
         self._channel = channel
         self._arrived = threading.Condition()

@@ -8,6 +8,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from hvrun._control.network import Interface, Station
+
+
+@dataclass(frozen=True)
+class RankHello:
+    rank: int
+    station: Station
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """Hub to rank: its place in the job."""
+
+    hosts: tuple[str, ...]  # of each rank
+    interface: Interface  # on which to meet the others
+    under_mpi: bool
+    generation: int = 0  # to count on from
+
 
 @dataclass(frozen=True)
 class Post:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hvrun._control import link
+from hvrun._control import membership
 
 
 def weighted_mean(value: Any, rows: float) -> Any:
@@ -21,7 +21,7 @@ def weighted_mean(value: Any, rows: float) -> Any:
     if not 0 <= weight < math.inf:
         raise ValueError(f"rows must be a count of rows, not {rows!r}.")
     entries = [(weight, _as_floats(value) if weight else None)]
-    if link.current:
+    if membership.find():
         from hvrun._engine.objects import allgather_object
 
         entries = allgather_object(entries[0], name="weighted_mean")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hvrun._control import link
+from hvrun._control import membership
 
 
 class Share(NamedTuple):
@@ -38,4 +38,5 @@ def all_shares(size: int, exact: bool) -> list[Share]:
 
 def own_share(exact: bool) -> Share | None:
     """Return this process's share, if it is a rank."""
-    return Share(link.current.rank, len(link.current.hosts), exact) if link.current else None
+    link = membership.find()
+    return Share(link.rank, len(link.hosts), exact) if link else None

@@ -15,12 +15,16 @@ _NEGLIGIBLE = float(np.sqrt(np.finfo(np.float64).tiny))
 def adasum(
     transport: Transport,
     index: int,
-    size: int,
+    teams: list[list[int]],
     sources: list[Array],
     targets: list[Array],
     reduction: Reduction,
 ) -> None:
-    """Each rank merges one slice of all ranks' vectors, so only dot products cross per level."""
+    """Each rank merges one slice of all ranks' vectors, so only dot products cross per level.
+
+    The vectors of each team of members are averaged first.
+    """
+    size = sum(map(len, teams))
     for source, target in zip(sources, targets, strict=True):
         reduction.load(source, target)
         lengths = shares(len(target), size)
@@ -30,8 +34,11 @@ def adasum(
             target.view(np.uint8), slices.reshape(-1).view(np.uint8), [counts] * size
         )
         vectors = arithmetic.widen(slices).astype(np.float64)
-        while len(vectors) > 1:
-            vectors = _merge_pairs(transport, vectors[0::2], vectors[1::2])
+        if len(teams) < size:
+            vectors = np.stack([vectors[team].mean(0) for team in teams])
+        while paired := len(vectors) // 2 * 2:
+            merged = _merge_pairs(transport, vectors[0:paired:2], vectors[1:paired:2])
+            vectors = np.concatenate([merged, vectors[paired:]])
         arithmetic.store(vectors[0] * reduction.postscale, slices[0])
         transport.allgather(slices[0].view(np.uint8), target.view(np.uint8), counts)
 

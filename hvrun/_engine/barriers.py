@@ -22,7 +22,7 @@ class Barrier(Collective):
         self.terms = terms
 
     @classmethod
-    def stand_in(cls, group: Group, terms: Any) -> Collective:
+    def stand_in(cls, group: Group, terms: Any, device: str) -> Collective:
         return cls(group, None, terms)
 
     def execute(self, transport: Transport, particulars: dict[int, Any]) -> None:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+from hvrun._control import membership, mpi_world
 from hvrun._engine import process_sets as sets
 from hvrun._engine import runtime
 from hvrun._engine.process_sets import ProcessSet
 
 
-def init(
-    comm: Iterable[int] | None = None, process_sets: Sequence[ProcessSet] | str | None = None
-) -> None:
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
     """Start, and wait until every rank has. Calling it again is harmless.
 
     Args:
-        comm: None or all ranks. A subset needs MPI.
+        comm: Under MPI, a communicator or a list of ranks, which become the whole job.
         process_sets: The sets to register, or "dynamic" to allow `add_process_set`.
     """
     dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
@@ -25,12 +25,16 @@ def init(
     static = [each for each in wanted if isinstance(each, ProcessSet)]
     if len(static) < len(wanted):
         raise ValueError(f"process_sets must be ProcessSets or 'dynamic', not {process_sets!r}.")
-    if comm is not None and not isinstance(comm, Iterable):
-        raise ValueError(f"comm must be None or a list of ranks, not {comm!r}: hvrun has no MPI.")
+    is_communicator = mpi_world.is_communicator(comm)
+    if not (is_communicator or isinstance(comm, Iterable | None)):
+        raise ValueError(f"comm must be None, ranks or an MPI communicator, not {comm!r}.")
+    if not is_communicator:
+        comm = [] if comm is None else list(comm)
+    if comm:
+        membership.narrow(comm)
     was_active, current = runtime.active, runtime.start()
     try:
-        if sorted(comm or ()) not in ([], list(current.sets[0])):
-            raise ValueError("comm can't pick some of the ranks without MPI. Use a ProcessSet.")
+        _check_comm(comm, current.placement.size)
         if not current.init_called:
             sets.register("init", static)
         elif unknown := [each for each in static if not sets.adopt(each)]:
@@ -43,6 +47,19 @@ def init(
     if dynamic:
         os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
         current.dynamic_sets = True
+
+
+def _check_comm(comm: Any, size: int) -> None:
+    if mpi_world.is_communicator(comm):
+        is_whole = comm.size == size
+    else:
+        narrowed = mpi_world.chosen is not None
+        is_whole = not comm or (len(comm) == size if narrowed else sorted(comm) == [*range(size)])
+    if not is_whole:
+        raise ValueError(
+            "comm can pick some of the ranks only in a script under MPI, at its first init. "
+            "Use a ProcessSet."
+        )
 
 
 def shutdown() -> None:
@@ -107,29 +124,37 @@ def gloo_built() -> bool:
 
 
 def gloo_enabled() -> bool:
-    """Always true, as under Horovod's Gloo controller, whichever transport moves the data."""
-    return True
+    """True unless MPI is, as under Horovod's Gloo controller, whatever moves the data."""
+    return not mpi_enabled()
 
 
 def mpi_built() -> bool:
-    return False
+    return mpi_world.is_installed()
 
 
 def mpi_enabled() -> bool:
-    return False
+    """Return whether mpirun has started the ranks."""
+    current = runtime.current() if runtime.is_usable() else None
+    return bool(current and current.link and current.link.under_mpi)
 
 
 def mpi_threads_supported() -> bool:
-    raise ValueError("MPI is not enabled.")
+    if not mpi_enabled():
+        raise ValueError("MPI is not enabled.")
+    mpi = mpi_world.load()
+    return bool(mpi.Query_thread() == mpi.THREAD_MULTIPLE)
 
 
 def nccl_built() -> int:
-    """Return 0: GPU tensors travel through host memory."""
-    return 0
+    """Return NCCL's version code, or 0. Only PyTorch's tensors use it."""
+    if not (cuda_built() and sys.modules["torch"].distributed.is_nccl_available()):
+        return 0
+    major, minor, patch = sys.modules["torch"].cuda.nccl.version()[:3]
+    return int(major * 10000 + minor * 100 + patch)
 
 
 def cuda_built() -> bool:
-    return False
+    return "hvrun.torch" in sys.modules and sys.modules["torch"].version.cuda is not None
 
 
 def rocm_built() -> bool:

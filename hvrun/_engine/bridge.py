@@ -19,9 +19,16 @@ class Bridge(abc.ABC, Generic[T]):
     def read(self, tensor: T, for_writing: bool = False) -> Array:
         """Return a C-contiguous array, on the tensor's own memory where that is possible."""
 
+    def expose(self, tensor: T, for_writing: bool = False) -> Array:
+        """Like `read`, for a collective that all ranks give tensors on one kind of device.
+
+        It may return a DeviceArray.
+        """
+        return self.read(tensor, for_writing)
+
     @abc.abstractmethod
     def write(self, tensor: T, array: Array) -> None:
-        """Make the tensor show what has been written to the array that `read` gave."""
+        """Make the tensor show what has been written to the array that `read` or `expose` gave."""
 
     @abc.abstractmethod
     def wrap(self, array: Array, like: T) -> T:
@@ -48,7 +55,7 @@ class Bridge(abc.ABC, Generic[T]):
         in_place: bool = False,
     ) -> Collective:
         """Build a collective whose result is `shape` of the output tensors."""
-        collective = build([self.read(tensor, in_place) for tensor in tensors])
+        collective = build([self.expose(tensor, in_place) for tensor in tensors])
         devices = {self.device(tensor) for tensor in tensors}
         if len(devices) > 1:
             raise HorovodInternalError(

@@ -48,7 +48,7 @@ def of_alltoall(
     """`rows` is the length of the input, whose last rows may have been sent to nobody."""
 
     def pad(results: list[Array]) -> list[Array]:
-        unsent = np.zeros((rows - len(results[0]), *results[0].shape[1:]), results[0].dtype)
+        unsent = np.zeros_like(results[0], shape=(rows - len(results[0]), *results[0].shape[1:]))
         return [np.concatenate([results[0], unsent])]
 
     collective = Alltoall(group, name, upstream[0], received)

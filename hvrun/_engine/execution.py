@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hvrun._control.stalls import name_ranks, tabulate
 from hvrun._engine.barriers import Barrier, Join
+from hvrun._engine.buckets import Bucket
 from hvrun._engine.collective import Collective
 from hvrun._engine.gradients import Gradients
 from hvrun._engine.matching import Match
@@ -18,7 +19,17 @@ from hvrun._transport.base import Transport
 if TYPE_CHECKING:
     from hvrun._engine.group import Group
 
-_CLASSES = (Allgather, Allreduce, Alltoall, Barrier, Broadcast, Gradients, Join, Reducescatter)
+_CLASSES = (
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Barrier,
+    Broadcast,
+    Bucket,
+    Gradients,
+    Join,
+    Reducescatter,
+)
 _KINDS: dict[str, type[Collective]] = {cls.kind: cls for cls in _CLASSES}
 _TENSORS_SHOWN = 4
 _OUT_OF_STEP = (
@@ -87,8 +98,8 @@ def _agree(group: Group, match: Match, collective: Collective | None) -> Collect
         table = tabulate(_only_differences(words))
         cure = f"\n{_OUT_OF_STEP}" if cls is Gradients else ""
         raise MismatchError(f"The ranks disagree on {label}:\n{table}{cure}")
-    if issubclass(cls, (Allreduce, Barrier, Gradients)):
-        return collective or cls.stand_in(group, views[0][1])
+    if issubclass(cls, (Allreduce, Barrier, Bucket, Gradients)):
+        return collective or cls.stand_in(group, views[0][1], views[0][0])
     joined = [rank for member, rank in enumerate(group.ranks) if member not in match.terms]
     raise MismatchError(
         f"{label} is not supported while {name_ranks(joined)} waits in join(): "

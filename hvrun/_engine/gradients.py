@@ -18,15 +18,15 @@ from hvrun._engine.collective import Collective, describe_layout
 from hvrun._engine.reductions import check_reduction, reduce_together
 from hvrun._engine.transfers import gather_rows
 from hvrun._errors import MismatchError
-from hvrun._transport import arithmetic
+from hvrun._transport import arithmetic, staging
 from hvrun._transport.arithmetic import Array, Reduction
 from hvrun._transport.base import Transport
 
 if TYPE_CHECKING:
     from hvrun._engine.group import Group
 
-_Form = tuple[str, tuple[int, ...], tuple[int, ...] | None, tuple[int, float, float]]
-"""A dtype, a shape, the shape of one index if sparse, and a reduction."""
+_Form = tuple[str, tuple[int, ...], tuple[int, ...] | None, tuple[int, float, float], str]
+"""A dtype, a shape, the shape of one index if sparse, a reduction, and where the array is."""
 
 
 class Gradient(NamedTuple):
@@ -42,15 +42,17 @@ class Gradient(NamedTuple):
         name, shape = arithmetic.dtype_name(self.values.dtype), self.values.shape
         op, prescale, postscale = self.reduction
         if self.indices is None:
-            return name, shape, None, (op, prescale, postscale)
-        return name, shape[1:], self.indices.shape[1:], (op, prescale, postscale)
+            values: Any = self.values
+            device = "cpu" if isinstance(values, np.ndarray) else values.kind
+            return name, shape, None, (op, prescale, postscale), device
+        return name, shape[1:], self.indices.shape[1:], (op, prescale, postscale), "cpu"
 
     @classmethod
     def zero(cls, form: _Form) -> Gradient:
-        name, shape, index_shape, reduction = form
+        name, shape, index_shape, reduction, device = form
         dtype = arithmetic.named_dtype(name)
         if index_shape is None:
-            return cls(np.zeros(shape, dtype), Reduction(*reduction))
+            return cls(staging.zeros(shape, dtype, device), Reduction(*reduction))
         indices = np.zeros((0, *index_shape), np.int64)
         return cls(np.zeros((0, *shape), dtype), Reduction(*reduction), indices)
 
@@ -97,7 +99,7 @@ class Gradients(Collective):
         return f"after {terms} optimizer steps"
 
     @classmethod
-    def stand_in(cls, group: Group, terms: Any) -> Collective:
+    def stand_in(cls, group: Group, terms: Any, device: str) -> Collective:
         return cls(group, "", {}, step=terms)
 
     def execute(self, transport: Transport, particulars: dict[int, Any]) -> dict[str, Gradient]:
@@ -154,7 +156,9 @@ class Gradients(Collective):
 def _describe_form(form: _Form | None) -> str:
     if form is None:
         return "has no such parameter"
-    name, shape, index_shape, reduction = form
+    name, shape, index_shape, reduction, device = form
     sparse = index_shape is not None
     tensor = describe_layout(((name, shape),), ragged=sparse)
-    return f"{Reduction(*reduction)} of {'sparse ' * sparse}{tensor}"
+    return f"{Reduction(*reduction)} of {'sparse ' * sparse}{tensor}" + f" on {device}" * (
+        device != "cpu"
+    )

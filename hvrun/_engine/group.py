@@ -22,8 +22,10 @@ from hvrun._engine.collective import Collective
 from hvrun._engine.matching import JOIN, Matcher, Request
 from hvrun._engine.timeline import Timeline
 from hvrun._errors import HorovodInternalError, MismatchError, PeerError
+from hvrun._settings import Settings
 from hvrun._transport import choice
 from hvrun._transport.base import Meeting, Solo, Transport
+from hvrun._transport.staging import Router
 
 _FIRST_PAUSE_SECONDS = 0.0001
 _LONGEST_PAUSE_SECONDS = 0.02
@@ -35,22 +37,20 @@ class Group:
         key: int,
         ranks: tuple[int, ...],
         link: Link | None,
-        transport: str,
+        settings: Settings,
         timeline: Timeline,
     ) -> None:
         self.key = key
         self.ranks = ranks
         self.size = len(ranks)
         self.index = ranks.index(link.rank if link else 0)
+        self.hosts = [link.hosts[rank] if link else "" for rank in ranks]
         self.is_global = key == 0
         self.rounds = 0
         self.joins = 0
         self.activity = 0
         self.has_broadcast = False
-        self.last: tuple[float, str] = (
-            0.0,
-            "",
-        )  # when the last completed call was made, and its label
+        self.last = (0.0, "")  # when the last completed call was made, and its label
         self.pending: dict[str, Collective] = {}
         self.waiters: dict[int, Collective] = {}  # by thread
         self.submitters: set[int] = set()
@@ -60,7 +60,7 @@ class Group:
         It is given their particulars, and may run collectives."""
         self._link = link
         self._generation = link.generation if link else 0
-        self._wanted_transport = transport
+        self._settings = settings
         self._transport: Transport | None = None
         self._timeline = timeline
         self._matcher = Matcher(self.size)
@@ -264,7 +264,8 @@ class Group:
             self._transport = Solo()
         else:
             meeting = Meeting(self._link, self._generation, self.key, self.ranks, self._check)
-            self._transport = choice.connect(meeting, self._wanted_transport)
+            host = choice.connect(meeting, self._settings.transport)
+            self._transport = Router(host, meeting, self._settings.nccl)
         return self._transport
 
     def _check(self) -> None:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from hvrun._control import mpi_world
 from hvrun._engine import runtime
 from hvrun._engine.barriers import Barrier
 from hvrun._engine.group import Group
@@ -16,9 +17,10 @@ from hvrun._errors import MismatchError
 class ProcessSet:
     """A set of ranks. Register it with `init(process_sets=...)` or `add_process_set`."""
 
-    mpi_comm = None
-
-    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+    def __init__(self, ranks_or_comm: Any) -> None:
+        self.mpi_comm = None
+        if mpi_world.is_communicator(ranks_or_comm):
+            self.mpi_comm, ranks_or_comm = ranks_or_comm, mpi_world.members(ranks_or_comm)
         try:
             self._ranks = sorted(operator.index(rank) for rank in ranks_or_comm)
         except TypeError:
@@ -49,9 +51,8 @@ class ProcessSet:
         return runtime.current().placement.rank in self.ranks
 
     def __str__(self) -> str:
-        return (
-            f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm=None)"
-        )
+        identity = f"process_set_id={self.process_set_id}, ranks={self.ranks}"
+        return f"ProcessSet({identity}, mpi_comm={self.mpi_comm})"
 
     def __reduce__(self) -> Any:
         return ProcessSet, (self._ranks,)
@@ -98,8 +99,13 @@ def group_of(process_set: ProcessSet) -> Group:
 def register(call: str, process_sets: Sequence[ProcessSet]) -> None:
     """Register new sets. All ranks make this call alike, and it returns once they have."""
     current = runtime.current()
-    wanted = [tuple(process_set.ranks) for process_set in process_sets]
-    _agree(call, [list(ranks) for ranks in wanted])
+    _agree(call, [each.ranks if each.mpi_comm is None else "comm" for each in process_sets])
+    wanted: list[tuple[int, ...]] = []
+    places = []
+    for each in process_sets:
+        everyones = _ranks_on_all(each)
+        wanted += everyones
+        places.append(len(wanted) - len(everyones) + everyones.index(tuple(each.ranks)))
     for index, ranks in enumerate(wanted):
         if not ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(current.sets[0]):
             raise ValueError(
@@ -108,8 +114,17 @@ def register(call: str, process_sets: Sequence[ProcessSet]) -> None:
             )
         if ranks in (*current.sets.values(), *wanted[:index]):
             raise ValueError(f"A process set with the ranks {list(ranks)} exists already.")
-    for process_set, ranks in zip(process_sets, wanted, strict=True):
-        _bind(process_set, current.add_set(ranks))
+    ids = [current.add_set(ranks) for ranks in wanted]
+    for process_set, place in zip(process_sets, places, strict=True):
+        _bind(process_set, ids[place])
+
+
+def _ranks_on_all(process_set: ProcessSet) -> list[tuple[int, ...]]:
+    """Ranks may have different communicators, as from one `Split`, and then each is a set."""
+    if process_set.mpi_comm is None:
+        return [tuple(process_set.ranks)]
+    process_set._ranks = sorted(mpi_world.members(process_set.mpi_comm))
+    return sorted(set(mpi_world.communicator().allgather(tuple(process_set.ranks))))
 
 
 def adopt(process_set: ProcessSet) -> bool:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from hvrun._engine.adasum import adasum
 from hvrun._engine.collective import Collective, describe_layout, flat_bytes, layout
 from hvrun._errors import HorovodInternalError, MismatchError
-from hvrun._transport import arithmetic
-from hvrun._transport.arithmetic import Adasum, Array, Average, DType, Max, Min, Reduction, Sum
+from hvrun._transport import arithmetic, staging
+from hvrun._transport.arithmetic import Adasum, Array, Average, Max, Min, Reduction, Sum
 from hvrun._transport.base import Transport
+from hvrun._transport.two_level import teams
 from hvrun._transport.windows import shares
 
 if TYPE_CHECKING:
@@ -44,19 +45,27 @@ def reduce_together(
         source, target, reduction = work[0]
         transport.allreduce([source.ravel()], [target.ravel()], reduction)
         return
-    batches: dict[tuple[Reduction, str], tuple[list[Array], list[Array]]]
+    batches: dict[tuple[Reduction, str, bool], tuple[list[Array], list[Array]]]
     batches = defaultdict(lambda: ([], []))
     for source, target, reduction in work:
-        sources, targets = batches[reduction, arithmetic.dtype_name(source.dtype)]
+        sources, targets = batches[
+            reduction, arithmetic.dtype_name(source.dtype), isinstance(source, np.ndarray)
+        ]
         if sources and source.dtype != sources[0].dtype:  # the two spellings of bfloat16
             source, target = source.view(sources[0].dtype), target.view(sources[0].dtype)
         sources.append(source.reshape(-1))
         targets.append(target.reshape(-1))
-    for (reduction, _), (sources, targets) in batches.items():
-        if reduction.op == Adasum:
-            adasum(transport, group.index, group.size, sources, targets, reduction)
-        else:
+    for (reduction, _, on_host), (sources, targets) in batches.items():
+        if reduction.op != Adasum:
             transport.allreduce(sources, targets, reduction)
+        elif on_host:
+            adasum(transport, group.index, teams(range(group.size)), sources, targets, reduction)
+        else:
+            # As Horovod does with NCCL, and so programs scale their rate by local_size() for it.
+            copies = [cast(Any, source).to_host() for source in sources]
+            adasum(transport, group.index, teams(group.hosts), copies, copies, reduction)
+            for target, copy in zip(targets, copies, strict=True):
+                target[:] = copy
 
 
 class Allreduce(Collective):
@@ -87,8 +96,8 @@ class Allreduce(Collective):
         return f"{Reduction(*terms[1:])} of {describe_layout(terms[0])}"
 
     @classmethod
-    def stand_in(cls, group: Group, terms: Any) -> Collective:
-        zeros = [np.zeros(shape, arithmetic.named_dtype(name)) for name, shape in terms[0]]
+    def stand_in(cls, group: Group, terms: Any, device: str) -> Collective:
+        zeros = [staging.zeros(s, arithmetic.named_dtype(name), device) for name, s in terms[0]]
         return cls(group, None, zeros, Reduction(*terms[1:]), in_place=True)
 
 
@@ -128,12 +137,11 @@ class Reducescatter(Collective):
             rows = [particulars[member][which] for member in range(size)]
             if sum(rows) != len(array):
                 raise MismatchError(f"{self.label}: the ranks want {rows} of {len(array)} rows.")
-            dtype: DType = array.dtype
             if self.reduction.prescale != 1:
                 array, unscaled = np.empty_like(array), array
                 self.reduction.load(unscaled, array)
-            counts = [count * math.prod(array.shape[1:]) * dtype.itemsize for count in rows]
-            parts = np.empty((size, rows[self.group.index], *array.shape[1:]), dtype)
+            counts = [count * math.prod(array.shape[1:]) * array.itemsize for count in rows]
+            parts = np.empty_like(array, shape=(size, rows[self.group.index], *array.shape[1:]))
             transport.alltoall(flat_bytes(array), flat_bytes(parts), [counts] * size)
             outputs.append(np.empty_like(parts[0]))
             self.reduction.fold(list(parts), outputs[-1])

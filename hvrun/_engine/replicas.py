@@ -37,9 +37,10 @@ def synchronize(group: Group, weights: Callable[[], Iterable[Array]]) -> list[Ar
     if all_equal(maxima):
         return None
     root = group.ranks[0]
-    outcome = "so they will train different models" if by_user else f"so all now take rank {root}'s"
+    mend = not by_user and current.link and current.link.runs_function
+    outcome = f"so all now take rank {root}'s" if mend else "so they will train different models"
     warn_once(f"{_LEAD}, {outcome}. {_CURE}", _TOPIC)
-    if by_user:
+    if not mend:
         return None
     values: list[Array] = Broadcast(group, "replicas", list(weights()), root).run()
     group.has_broadcast = False  # it was not the user's, and the next optimizer needs one too

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import itertools
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from hvrun._control import link
+from hvrun._control import foreign, link, membership
 from hvrun._control.messages import Departure, Report
 from hvrun._control.placement import place
 from hvrun._engine import reports
@@ -19,8 +20,6 @@ from hvrun._engine.timeline import Timeline
 from hvrun._errors import NotInitializedError
 from hvrun._settings import Settings
 from hvrun._transport import choice
-
-_FOREIGN_SIZES = ("HOROVOD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 KEEP_ALL = object()
 
@@ -38,14 +37,16 @@ def current() -> Runtime:
 
 
 def is_usable() -> bool:
-    return bool(active or (link.current and not link.current.generation))
+    return bool(
+        active or (link.current and link.current.runs_function and not link.current.generation)
+    )
 
 
 def start() -> Runtime:
-    """Return the runtime, starting it if need be. This sends nothing and waits for nobody."""
+    """Return the runtime, started if need be. Under hvrun's launcher, nobody is waited for."""
     global active
     with _starting:
-        active = active or Runtime(link.current)
+        active = active or Runtime(membership.find())
         return active
 
 
@@ -53,16 +54,15 @@ class Runtime:
     def __init__(self, own_link: link.Link | None) -> None:
         self.link = own_link
         self.settings = Settings.read(os.environ)
+        if self.settings.engine == "horovod":  # the transport and the timeline are that engine's
+            self.settings = dataclasses.replace(self.settings, transport="auto", timeline="")
         if own_link:
             self.placement = place(own_link.rank, own_link.hosts)
         else:
-            _refuse_foreign_launcher()
+            foreign.refuse_to_train_alone()
             self.placement = place(0, ["localhost"])
-        self.uses_gloo = self.placement.size > 1 and (
-            self.settings.transport == "gloo" or self.placement.local_size < self.placement.size
-        )
-        if self.uses_gloo:
-            choice.require_gloo("its ranks are on several hosts, or transport='gloo' asks for it")
+        if own_link and self.placement.size > 1:
+            choice.check(own_link, self.settings.transport)
         self.timeline = Timeline()
         self._pid = os.getpid()
         if self.settings.timeline not in ("", "DYNAMIC") and self.is_rank_zero:
@@ -96,8 +96,7 @@ class Runtime:
         set_id = next(number for number in itertools.count() if number not in self.sets)
         key = next(self._group_keys)  # unlike an id, never used again
         if self.placement.rank in ranks:
-            transport = self.settings.transport
-            self.groups[set_id] = Group(key, ranks, self.link, transport, self.timeline)
+            self.groups[set_id] = Group(key, ranks, self.link, self.settings, self.timeline)
         self.sets[set_id] = ranks
         return set_id
 
@@ -134,13 +133,3 @@ class Runtime:
             rounds = {group.key: group.rounds for group in groups}
             _, last = max(group.last for group in groups)
             self.link.send(Departure(self._generation, final, rounds, last))
-
-
-def _refuse_foreign_launcher() -> None:
-    for variable in _FOREIGN_SIZES:
-        if os.environ.get(variable, "1") not in ("", "1"):
-            raise ValueError(
-                f"{variable}={os.environ[variable]} says that this process is one of several, but "
-                "it is not a rank that HorovodRunner started, so it would train alone. Start the "
-                "job with hvrun.HorovodRunner, or unset that variable."
-            )

@@ -7,130 +7,155 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 import os
 import queue
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
 
 from hvrun._control import host
-from hvrun._launch import entry, processes
-from hvrun._launch.protocol import AgentHello, Halted, Heartbeat, Output, Start, Ticket
+from hvrun._control.channel import Channel
+from hvrun._control.network import Station
+from hvrun._control.ticket import Ticket
+from hvrun._launch import gpus, probes, processes
+from hvrun._launch.protocol import (
+    AgentHello,
+    Finished,
+    Halted,
+    Heartbeat,
+    Output,
+    Start,
+    Unreachable,
+    Unstartable,
+)
+from hvrun._launch.spawning import Spawner
 
-TICKET_DESCRIPTOR = 3
-MODULES_VARIABLE = "_HVRUN_MODULES"
+TICKET_VARIABLE = "_HVRUN_AGENT_TICKET"
+"""Holds the ticket under mpirun, which has no other way to reach all its processes."""
+
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _WAKE = signal.SIGCHLD
-_ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _HEARTBEAT_SECONDS = 1.0
 _STOPPED_SECONDS = 3.0
+_FUNCTION_GRACE_SECONDS, _COMMAND_GRACE_SECONDS = 1.0, 5.0  # from SIGTERM to SIGKILL
+_FAREWELL_SECONDS = 15.0
 
 
 def main() -> None:
     # Blocked in every thread, these signals arrive only where _watch asks for them.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {_WAKE, *_ENDING})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {_WAKE, *processes.ENDING})
     signal.signal(_WAKE, signal.SIG_DFL)  # if it was inherited as ignored, exits would be lost
     processes.adopt_orphans()
+    if text := os.environ.pop(TICKET_VARIABLE, None):
+        index = next(os.environ[name] for name in _MPI_RANKS if name in os.environ)
+        ticket = Ticket.decode(text).numbered(int(index))
+    else:
+        ticket = Ticket.decode(sys.stdin.buffer.readline())
+    try:
+        channel = ticket.connect()
+    except ConnectionError as error:
+        sys.exit(str(error))
     with contextlib.ExitStack() as cleanup:
-        _Agent(Ticket.decode(sys.stdin.buffer.readline()), cleanup).run()
+        _Agent(dataclasses.replace(ticket, hosts=channel.addresses[1:]), channel, cleanup).run()
 
 
 class _Agent:
-    def __init__(self, ticket: Ticket, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, ticket: Ticket, channel: Channel, cleanup: contextlib.ExitStack) -> None:
         self._parent = os.getppid()
         self._ticket = ticket
+        self._channel = channel
         self._cleanup = cleanup
-        self._channel = ticket.connect()
-        self._orders: queue.SimpleQueue[Start | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._ranks: dict[int, int] = {}  # by pid
         self._stopped: dict[int, tuple[int, float]] = {}  # pid: wait status, and since when
         self._relays: list[threading.Thread] = []
+        self._grace = _FUNCTION_GRACE_SECONDS
 
     def run(self) -> None:
-        hostname, port = socket.gethostname(), self._reserve_port()
-        self._send(AgentHello(self._ticket.index, host.identity(), hostname, host.cores(), port))
-        threading.Thread(target=self._listen, daemon=True).start()
+        hello = AgentHello(
+            index=self._ticket.index,
+            station=Station.behind(self._channel),
+            cores=host.cores(),
+            python=host.python_version(),
+            executable=sys.executable,
+            gpus=gpus.of_task(os.environ),
+            torch_port=self._reserve_port(),
+            probe_port=self._reserve_port(),
+        )
+        self._send(hello)
+        listener = threading.Thread(target=self._listen, daemon=True)
+        listener.start()
         try:
-            self._watch()
+            ordered = self._watch()
         finally:
-            processes.end_descendants()
+            processes.end_descendants(self._grace)
         for relay in self._relays:
             relay.join(timeout=5)
+        if ordered:  # mpirun kills all agents when one exits, so they wait for each other
+            self._send(Finished())
+            listener.join(_FAREWELL_SECONDS)
 
-    def _reserve_port(self) -> tuple[str, int]:
+    def _reserve_port(self) -> int:
         # Bound and not listening: the kernel gives the port to nobody else, yet torch can bind it.
-        address = self._channel.local_host
-        holder = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-        self._cleanup.enter_context(holder)
+        family = socket.AF_INET6 if ":" in self._channel.addresses[0] else socket.AF_INET
+        holder = self._cleanup.enter_context(socket.socket(family))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((address, 0))
-        return address, holder.getsockname()[1]
+        holder.bind(("", 0))
+        return int(holder.getsockname()[1])
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError):
-            while isinstance(order := self._channel.receive(), Start):
-                self._order(order)
+            while True:
+                self._order(self._channel.receive())
         self._order(None)
 
-    def _order(self, order: Start | None) -> None:
+    def _order(self, order: object) -> None:
         self._orders.put(order)
         os.kill(os.getpid(), _WAKE)
 
-    def _watch(self) -> None:
+    def _watch(self) -> bool:
+        """Return when the job is over, and whether the supervisor has said so."""
         last_heartbeat = time.monotonic()
         # A fork of the driver can keep its end of the channel open, hence the look at the parent.
         while os.getppid() == self._parent:
-            woken = signal.sigtimedwait({_WAKE, *_ENDING}, 0.2)
-            if woken and woken.si_signo in _ENDING:
-                return
+            woken = signal.sigtimedwait({_WAKE, *processes.ENDING}, 0.2)
+            if woken and woken.si_signo in processes.ENDING:
+                break
             while not self._orders.empty():
-                if (order := self._orders.get()) is None:
-                    return
+                if not isinstance(order := self._orders.get(), Start):
+                    return order is not None
                 self._start(order)
             self._report_halts()
             if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
                 last_heartbeat = time.monotonic()
                 self._send(Heartbeat())
+        return False
 
     def _start(self, order: Start) -> None:
-        environment = {**order.defaults, **os.environ}
-        if order.modules:
-            import zipfile  # slow to import, and most jobs do without
-
-            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvrun-"))
-            zipfile.ZipFile(io.BytesIO(order.modules)).extractall(folder)
-            environment[MODULES_VARIABLE] = folder
-        for rank, variables in order.variables.items():
-            self._ranks[self._spawn(rank, environment | variables)] = rank
-
-    def _spawn(self, rank: int, environment: dict[str, str]) -> int:
-        (stdout, out), (stderr, err), (ticket, lifeline) = os.pipe(), os.pipe(), os.pipe()
-        # The lifeline stays open: if this agent is killed, its closing kills the rank.
-        os.write(lifeline, dataclasses.replace(self._ticket, index=rank).encode())
-        pid = os.posix_spawn(
-            sys.executable,
-            entry.command("rank"),
-            environment,
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_DUP2, out, 1),
-                (os.POSIX_SPAWN_DUP2, err, 2),
-                (os.POSIX_SPAWN_DUP2, ticket, TICKET_DESCRIPTOR),
-            ],
-            setsid=True,
-            setsigmask=(),
-            setsigdef=_ENDING,
-        )
-        for descriptor in (out, err, ticket):
-            os.close(descriptor)
-        for stream, pipe in (("stdout", stdout), ("stderr", stderr)):
-            relay = threading.Thread(target=self._relay, args=(rank, stream, pipe), daemon=True)
-            relay.start()
-            self._relays.append(relay)
-        return pid
+        if order.commands:
+            self._grace = _COMMAND_GRACE_SECONDS
+        if self._channel.addresses[0] != self._channel.addresses[1]:
+            driver = (self._ticket.hosts[0], self._ticket.port)
+            probes.watch(driver, order.patience, lambda _: self._channel.hang_up())
+        if order.neighbour:
+            name, address = order.neighbour
+            probes.watch(
+                address, order.patience, lambda why: self._send(Unreachable(name, address[0], why))
+            )
+        spawner = Spawner(order, self._ticket, self._cleanup)
+        for rank in order.variables:
+            try:
+                pid, pipes = spawner.spawn(rank)
+            except OSError as error:
+                self._send(Unstartable(rank, str(error)))
+                continue
+            self._ranks[pid] = rank
+            for stream, pipe in pipes.items():
+                relay = threading.Thread(target=self._relay, args=(rank, stream, pipe), daemon=True)
+                relay.start()
+                self._relays.append(relay)
 
     def _relay(self, rank: int, stream: str, pipe: int) -> None:
         while data := os.read(pipe, 1 << 16):

@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from hvrun._control.channel import Address
+from hvrun._control.network import Interface
 from hvrun._control.placement import Placement
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 _FORWARDED = ("HOROVOD_", "HVRUN_", "KERAS_BACKEND", "TF_USE_LEGACY_KERAS", *_THREAD_COUNTS)
+_OF_ONE_HOST = re.compile(r"BASH_FUNC_.*|OLDPWD|.*CUDA_VISIBLE_DEVICES|_HVRUN_.*")
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_MPI_INTERFACES = ("FI_TCP_IFACE", "FI_SOCKETS_IFACE", "OMPI_MCA_btl_tcp_if_include")
+
+
+def checked(env: Mapping[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not (isinstance(name, str) and isinstance(value, str)):
+            raise TypeError(f"env must map strings to strings, and its entry {name!r} doesn't.")
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env's entry {name!r} can't be an environment variable.")
+    return dict(env)
 
 
 def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
     """Return those of the driver's variables that ranks get on every host."""
     return {name: value for name, value in environ.items() if name.startswith(_FORWARDED)}
+
+
+def exported(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return those that ranks get through ssh and mpirun, whose hosts are set up alike."""
+    return {name: value for name, value in environ.items() if not _OF_ONE_HOST.fullmatch(name)}
 
 
 def thread_counts(cores: int, local_size: int, chosen: Mapping[str, str]) -> dict[str, str]:
@@ -22,10 +41,25 @@ def thread_counts(cores: int, local_size: int, chosen: Mapping[str, str]) -> dic
     return dict.fromkeys(_THREAD_COUNTS, count or str(max(1, cores // local_size)))
 
 
+def networking(interface: Interface, under_mpi: bool) -> dict[str, str]:
+    """Return the variables that keep each library to the job's interface."""
+    names = _INTERFACES + _MPI_INTERFACES * under_mpi
+    return dict.fromkeys(names if interface.name else (), interface.name)
+
+
+def controller(interface: Interface, under_mpi: bool) -> dict[str, str]:
+    name = "mpi" if under_mpi else "gloo"
+    chosen = {"HOROVOD_GLOO_IFACE": interface.name} if interface.name else {}
+    return {"HOROVOD_CONTROLLER": name, "HOROVOD_CPU_OPERATIONS": name, **chosen}
+
+
 def identity(
-    placement: Placement, hostname: str, host_index: int, meeting_point: Address, job: str
+    placement: Placement, hostname: str, node: tuple[int, int], meeting_point: Address, job: str
 ) -> dict[str, str]:
-    """Return the variables by which Horovod's launcher and torchrun tell a rank its place."""
+    """Return the variables by which Horovod's launcher and torchrun tell a rank its place.
+
+    `node` is the host's index, and the number of hosts.
+    """
     values = {
         "HOROVOD_HOSTNAME": hostname,
         "HOROVOD_RANK": placement.rank,
@@ -38,9 +72,14 @@ def identity(
         "WORLD_SIZE": placement.size,
         "LOCAL_RANK": placement.local_rank,
         "LOCAL_WORLD_SIZE": placement.local_size,
-        "GROUP_RANK": host_index,
+        "GROUP_RANK": node[0],
+        "NODE_RANK": node[0],
+        "GROUP_WORLD_SIZE": node[1],
         "MASTER_ADDR": meeting_point[0],
         "MASTER_PORT": meeting_point[1],
         "TORCHELASTIC_RUN_ID": job,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return {name: str(value) for name, value in values.items()}

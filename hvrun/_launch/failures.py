@@ -54,6 +54,16 @@ class Failure:
             what = f"exited with status {os.WEXITSTATUS(status)} {after}, before it had returned."
         return cls(halted.rank, Blame.DIED, what.strip(), halted.pid)
 
+    @classmethod
+    def of_command(cls, halted: Halted, seconds: float, told_to: bool) -> Failure:
+        """`told_to` says that the hub had made its operations fail, for want of a peer."""
+        what, status = cls.of_halt(halted, seconds).what, halted.status
+        if os.WIFEXITED(status):
+            what = f"failed with exit code {os.WEXITSTATUS(status)} after {seconds:.0f} s."
+        elif os.WIFSIGNALED(status):
+            what += f" That counts as exit code {128 + os.WTERMSIG(status)}."
+        return cls(halted.rank, Blame.LOST_PEER if told_to else Blame.DIED, what, halted.pid)
+
     def error(self, hostname: str, logs: Logs) -> RankError:
         place = f"{hostname}, pid {self.pid}" if self.pid else hostname
         parts = [f"rank {self.rank} ({place}) {self.what}"]

@@ -1,50 +1,55 @@
-"""The description of a job, and what a back end must do to give it somewhere to run."""
+"""The description of a job."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
+from hvrun._control import link
+from hvrun._launch import environment
+from hvrun._launch.logs import Display
 from hvrun._launch.payload import Payload
-from hvrun._launch.per_rank import Cut, Delivery
-from hvrun._launch.protocol import Ticket
+from hvrun._launch.protocol import AgentHello
 from hvrun._settings import Settings
 
 
 @dataclass(frozen=True)
+class Command:
+    name: str
+    argvs: Callable[[Sequence[AgentHello]], list[list[str]]]
+    """Given each rank's agent, returns what each rank runs."""
+
+    @classmethod
+    def everywhere(cls, argv: list[str]) -> Command:
+        return cls(argv[0], lambda agents: [argv] * len(agents))
+
+
+@dataclass(frozen=True)
 class Job:
-    payload: Payload
-    settings: Settings
+    work: Payload | Command
     variables: dict[str, str]  # those that the user chose
-    log_dir: Path | None
-    line_prefix: str | None
-    """Of each line of output on the driver, with {rank} and {stream}. None shows no output."""
+    settings: Settings
+    display: Display
+    log_dir: Path | None = None
+    all_results: bool = False  # or only rank 0's
+    own_nodes: bool = False
+    """Whether each agent counts as a host, and shows its ranks only its own GPUs."""
 
 
-class Backend(Protocol):
-    """Starts agents. The supervisor does the rest, in the same way for all back ends."""
-
-    description: str
-    slots: list[int]
-    """The number of ranks of each agent."""
-    listen_host: str
-    driver_host: str
-    """The driver, as agents address it."""
-    path: list[str]
-    """Where ranks on the driver's host look for modules, before their own sys.path."""
-    variables: dict[str, str]
-    """Variables that the user chose through this back end's own settings."""
-
-    def deliver(self, frame: Any, cut: Cut, cleanup: ExitStack) -> Delivery:
-        """Before `start`, arrange for the ranks to find a Spark DataFrame's rows."""
-
-    def start(self, ticket: Ticket) -> None:
-        """Begin starting the agents, giving each the ticket with its own index."""
-
-    def check(self, waited: float | None) -> None:
-        """Raise RankError if agents have failed. `waited` is None once all have reported."""
-
-    def stop(self) -> None:
-        """Return once nothing that `start` began is left."""
+def configure(env: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
+    """Return the variables and settings of a job that this process starts, if it can start one."""
+    if sys.platform != "linux":
+        raise RuntimeError(f"hvrun starts ranks only on Linux, and this is {sys.platform}.")
+    if link.current:
+        raise RuntimeError(
+            "A rank can't start a job of its own. If a module starts one when it is imported, "
+            "put that call under `if __name__ == '__main__':`."
+        )
+    variables = environment.forwarded(os.environ) | dict(env)
+    settings = Settings.read(variables)
+    if settings.zero and settings.engine == "horovod":
+        raise ValueError("ZeRO needs hvrun's own engine, and engine='horovod' was asked for.")
+    return variables, settings

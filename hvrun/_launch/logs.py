@@ -4,36 +4,59 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import functools
 import os
 import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 _LINE_END = re.compile(r"\r\n|\n|\r")
 _UNFINISHED_LINE_SECONDS = 1.0
 _TAIL_BYTES = 4000
 
 
-def show(text: str, stream: str = "stdout") -> None:
+def show(text: str, file: TextIO | None = None) -> None:
     """Print on the driver. A closed or narrow-minded terminal is no reason to end a training."""
     with contextlib.suppress(OSError, ValueError):
-        print(f"{text}\n", end="", file=getattr(sys, stream), flush=True)
+        print(f"{text}\n", end="", file=file, flush=True)
 
 
 def warn(text: str) -> None:
-    show(f"hvrun: {text}", "stderr")
+    show(f"hvrun: {text}", sys.stderr)
+
+
+def horovod_prefix(under_mpi: bool, timestamp: bool) -> str:
+    return "{time}" * timestamp + f"[{'1,' * under_mpi}{{rank}}]<{{stream}}>:"
+
+
+@dataclass(frozen=True)
+class Display:
+    """How a job appears on the driver."""
+
+    prefix: str | None
+    """Of each line of output, with {rank}, {stream} and {time}. None shows no output."""
+    announce: bool = True
+    files: Mapping[str, TextIO | None] = field(default_factory=dict)
+    """By stream, what takes the place of the driver's own."""
+    copies: Path | None = None
+    """A folder for the lines as shown, by rank and stream."""
 
 
 class Logs:
-    def __init__(self, parent: Path | None, line_prefix: str | None) -> None:
+    def __init__(self, parent: Path | None, display: Display, size: int) -> None:
+        self._display = display
+        self._copies = [
+            _start_copies(display.copies, r, size) for r in range(size) if display.copies
+        ]
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
         prefix = time.strftime("hvrun-%Y%m%d-%H%M%S-")
         self.folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
-        self._line_prefix = line_prefix
         self._files: dict[int, BinaryIO] = {}
         self._screens: dict[tuple[int, str], _Screen] = {}
         self._write_failed = False
@@ -42,18 +65,13 @@ class Logs:
         return self.folder / f"rank.{rank}.log"
 
     def write(self, rank: int, stream: str, data: bytes) -> None:
-        try:
+        with self._writing(self.folder):
             if rank not in self._files:
                 self._files[rank] = self.path(rank).open("ab", buffering=0)
             self._files[rank].write(data)
-        except OSError as error:
-            if not self._write_failed:
-                self._write_failed = True
-                warn(f"The logs in {self.folder} will be incomplete: {error}")
-        if self._line_prefix is not None and data:
+        if self._display.prefix is not None and data:
             if (rank, stream) not in self._screens:
-                prefix = self._line_prefix.format(rank=rank, stream=stream)
-                self._screens[rank, stream] = _Screen(prefix, stream)
+                self._screens[rank, stream] = _Screen(functools.partial(self._show, rank, stream))
             self._screens[rank, stream].write(data)
 
     def tick(self) -> None:
@@ -74,13 +92,38 @@ class Logs:
         for file in self._files.values():
             file.close()
 
+    def _show(self, rank: int, stream: str, lines: list[str]) -> None:
+        prefix = (self._display.prefix or "").format(rank=rank, stream=stream, time=time.asctime())
+        text = "\n".join(prefix + line for line in lines)
+        show(text, self._display.files.get(stream) or getattr(sys, stream))
+        if self._copies:
+            path = self._copies[rank] / stream
+            with self._writing(path.parent), path.open("a", encoding="utf-8") as file:
+                print(text, file=file)
+
+    @contextlib.contextmanager
+    def _writing(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._write_failed:
+                self._write_failed = True
+                warn(f"The logs in {folder} will be incomplete: {error}")
+
+
+def _start_copies(parent: Path, rank: int, size: int) -> Path:
+    folder = parent / f"rank.{rank:0{len(str(size - 1))}}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for stream in ("stdout", "stderr"):
+        (folder / stream).write_bytes(b"")
+    return folder
+
 
 class _Screen:
-    """One stream of one rank, cut into prefixed lines."""
+    """One stream of one rank, cut into lines."""
 
-    def __init__(self, prefix: str, stream: str) -> None:
-        self._prefix = prefix
-        self._stream = stream
+    def __init__(self, show: Callable[[list[str]], None]) -> None:
+        self._show = show
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unfinished = ""
         self._since = 0.0
@@ -94,13 +137,10 @@ class _Screen:
         if lines and not lines[0] and (self._line_shown or text.startswith("\r")):
             del lines[0]
         self._unfinished, self._line_shown = rest, text.endswith("\r")
-        self._show(lines)
+        if lines:
+            self._show(lines)
 
     def flush(self, older_than: float) -> None:
         if self._unfinished and time.monotonic() - self._since >= older_than:
             self._show([self._unfinished])
             self._unfinished, self._line_shown = "", True
-
-    def _show(self, lines: list[str]) -> None:
-        if lines:
-            show("\n".join(self._prefix + line for line in lines), self._stream)

@@ -7,16 +7,24 @@ import io
 import linecache
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvrun._launch import captures
 from hvrun._launch.per_rank import Deliver, PerRank
 from hvrun._launch.pickler import Pickler, Unpickler, pickled_size
 
 _LARGE_BYTES = 10 << 20
+Surroundings = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class Invocation(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    surroundings: Surroundings  # entered for the call
 
 
 @dataclass(frozen=True)
@@ -38,12 +46,20 @@ def format_bytes(count: float) -> str:
     return f"{count:.4g} GiB"
 
 
-def pack_call(function: Callable[..., Any], kwargs: dict[str, Any]) -> Payload:
+def pack_call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    surroundings: Surroundings = contextlib.nullcontext,
+) -> Payload:
     """Raise PicklingError, naming the variable, if anything that the call needs can't be sent."""
+    if not callable(function):
+        raise TypeError(f"Expected a function, not {function!r}. Pass it without calling it.")
     name = getattr(function, "__name__", "main")
     roots = [captures.Route(function, "function", name)]
+    roots += [captures.Route(value, "argument", f"args[{i}]") for i, value in enumerate(args)]
     roots += [captures.Route(value, "argument", key) for key, value in kwargs.items()]
-    call = _pack(name, (function, kwargs), roots, [])
+    call = _pack(name, Invocation(function, tuple(args), dict(kwargs), surroundings), roots, [])
     if PerRank.used_directly and not call.per_rank:
         warnings.warn(
             f"hvrun.shard's result was used on the driver, and {name} is given no shard. If it is "
@@ -95,17 +111,17 @@ def _functions(definitions: list[Any]) -> list[FunctionType]:
     return [item for item in definitions if isinstance(item, FunctionType)]
 
 
-def unpack_call(data: bytes, parts: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[Any]]:
+def unpack_call(data: bytes, parts: bytes) -> tuple[Invocation, list[Any]]:
     unpickler = Unpickler(parts)
     own_parts, definitions = unpickler.load(), unpickler.load()
     unpickler = Unpickler(data, own_parts)
-    function, kwargs = unpickler.load()
+    invocation = unpickler.load()
     definitions += unpickler.load()
     for item in definitions:
         # Plain pickle, as in torch.save(model) and multiprocessing, looks these up by name.
         if item.__module__ == "__main__" and item.__qualname__.isidentifier():
             setattr(sys.modules["__main__"], item.__qualname__, item)
-    return function, kwargs, definitions
+    return invocation, definitions
 
 
 def pack_result(result: object, definitions: Sequence[Any]) -> bytes:

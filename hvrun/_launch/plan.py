@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
-from hvrun._control import host
+from hvrun._control import host, network
+from hvrun._control.channel import Address
+from hvrun._control.messages import Welcome
 from hvrun._control.placement import place
-from hvrun._launch import environment, modules
-from hvrun._launch.job import Backend, Job
+from hvrun._errors import RankError
+from hvrun._launch import environment, gpus, modules
+from hvrun._launch.backends.base import Backend
+from hvrun._launch.job import Command, Job
 from hvrun._launch.payload import Payload
 from hvrun._launch.protocol import AgentHello, Call, Start
+
+_GENERATIONS = 1_000_000  # that one process of a command may use
 
 
 class Plan:
@@ -22,56 +30,146 @@ class Plan:
         backend: Backend,
         agents: Sequence[AgentHello],
         name: str,
+        cleanup: contextlib.ExitStack,
     ) -> None:
         """Number the ranks host by host, beginning with the host of the first agent."""
         self._job = job
         self._parts = parts
         self._backend = backend
         self._name = name
-        self._host_order = list(dict.fromkeys(agent.host for agent in agents))
-        by_host = sorted(agents, key=lambda agent: self._host_order.index(agent.host))
-        self.agents = [agent for agent in by_host for _ in range(backend.slots[agent.index])]
+        host_of = _name_hosts(agents, backend.names, job.own_nodes)
+        self._nodes = {each: index for index, each in enumerate(dict.fromkeys(host_of))}
+        if not backend.under_mpi:  # which has numbered them
+            ordered = sorted(agents, key=lambda agent: self._nodes[host_of[agent.index]])
+        else:
+            ordered = list(agents)
+        self.agents = [agent for agent in ordered for _ in range(backend.slots[agent.index])]
         """Each rank's agent."""
-        self._hosts = tuple(agent.host for agent in self.agents)
+        self.hosts = tuple(host_of[agent.index] for agent in self.agents)
+        stations = [agent.station for agent in agents]
+        self._interfaces = network.choose(stations, job.settings.interfaces)
         self._driver_host = host.identity()
         self._folder = os.getcwd()
-        remote = self._host_order != [self._driver_host]
-        imports = job.payload.imports.union(*(part.imports for part in parts))
-        self._modules = modules.zip_user_modules(imports) if remote else b""
-        if job.settings.transport == "shm" and len(self._host_order) > 1:
-            raise ValueError(
-                f"transport='shm' needs one host, but the ranks are on {len(self._host_order)}."
-            )
+        self._connections: Counter[int] = Counter()
+        self._check()
+        self._modules, self._commands = b"", []
+        if isinstance(job.work, Command):
+            self._commands = job.work.argvs(self.agents)
+        elif any(station.host != self._driver_host for station in stations):
+            imports = job.work.imports.union(*(part.imports for part in parts))
+            self._modules = modules.zip_user_modules(imports)
+        self._rendezvous = None
+        if job.settings.engine == "horovod" and not backend.under_mpi:
+            from hvrun._launch.rendezvous import Rendezvous
+
+            self._rendezvous = Rendezvous(self.hosts, {each.reached for each in stations}, cleanup)
 
     def ranks_of(self, agent_index: int) -> list[int]:
         return [rank for rank, agent in enumerate(self.agents) if agent.index == agent_index]
 
     def start(self, agent: AgentHello) -> Start:
-        chosen = self._backend.variables | self._job.variables
-        defaults = environment.thread_counts(agent.cores, self._hosts.count(agent.host), chosen)
+        ranks, station = self.ranks_of(agent.index), agent.station
+        interface, under_mpi = self._interfaces[agent.index], self._backend.under_mpi
+        chosen = self._gpus(self.hosts[ranks[0]]) | self._backend.variables | self._job.variables
+        sharing = sum(other.station.host == station.host for other in self.agents)
+        defaults = environment.thread_counts(agent.cores, sharing, chosen)
         # Spark sets this one in every task, so what an agent inherits isn't the user's choice.
         chosen.setdefault("OMP_NUM_THREADS", defaults["OMP_NUM_THREADS"])
-        variables = {
-            rank: chosen
-            | environment.identity(
-                place(rank, self._hosts),
-                agent.hostname,
-                self._host_order.index(agent.host),
-                self.agents[0].meeting_point,
-                self._name,
-            )
-            for rank in self.ranks_of(agent.index)
-        }
-        return Start(variables, defaults, b"" if agent.host == self._driver_host else self._modules)
-
-    def call(self, rank: int) -> Call:
-        beside_driver = self._hosts[rank] == self._driver_host
-        return Call(
-            pickle=self._job.payload.pickle,
-            parts=self._parts[rank].pickle,
-            sources=self._parts[rank].sources | self._job.payload.sources,
-            hosts=self._hosts,
-            argv=list(sys.argv),
-            path=self._backend.path if beside_driver else [],
-            folder=self._folder if beside_driver else None,
+        chosen |= environment.controller(interface, under_mpi)
+        if under_mpi and station.host == self._driver_host:  # mpirun may have been given fewer
+            defaults |= os.environ
+        if self._rendezvous:
+            chosen |= self._rendezvous.variables(station.reached)
+        return Start(
+            variables={rank: chosen | self._identity(rank) for rank in ranks},
+            defaults=environment.networking(interface, under_mpi) | defaults,
+            commands={rank: self._commands[rank] for rank in ranks if self._commands},
+            folder=self._folder if self._commands and self._backend.same_paths else None,
+            modules=b"" if station.host == self._driver_host else self._modules,
+            neighbour=self._neighbour(agent),
+            patience=self._job.settings.host_timeout,
         )
+
+    def greet(self, rank: int) -> list[object]:
+        """Return a rank's first messages. A command may run several programs in turn."""
+        agent, work = self.agents[rank], self._job.work
+        welcome = Welcome(
+            hosts=self.hosts,
+            interface=self._interfaces[agent.index],
+            under_mpi=self._backend.under_mpi and self._job.settings.engine == "builtin",
+            generation=_GENERATIONS * self._connections[rank],
+        )
+        self._connections[rank] += 1
+        if isinstance(work, Command):
+            return [welcome]
+        beside_driver = agent.station.host == self._driver_host
+        sees_files = beside_driver or self._backend.same_paths
+        path = self._backend.user_path if sees_files else []
+        if beside_driver and self._backend.same_paths and agent.executable == sys.executable:
+            path = self._backend.whole_path
+        call = Call(
+            pickle=work.pickle,
+            parts=self._parts[rank].pickle,
+            sources=self._parts[rank].sources | work.sources,
+            argv=list(sys.argv),
+            path=path,
+            folder=self._folder if sees_files else None,
+            result_wanted=rank == 0 or self._job.all_results,
+        )
+        return [welcome, call]
+
+    def _check(self) -> None:
+        if self._job.settings.transport == "shm" and len(self._nodes) > 1:
+            raise ValueError(
+                f"transport='shm' needs one host, but the ranks are on {len(self._nodes)}."
+            )
+        for name, agent in zip(self.hosts, self.agents, strict=True):
+            if isinstance(self._job.work, Payload) and agent.python != host.python_version():
+                raise RankError(
+                    f"{name} has Python {agent.python} ({agent.executable}), and the driver has "
+                    f"{host.python_version()}. A function can't be sent to another version."
+                )
+
+    def _identity(self, rank: int) -> dict[str, str]:
+        first, name = self.agents[0], self.hosts[rank]
+        meeting_point = (self._interfaces[first.index].address, first.torch_port)
+        node = (self._nodes[name], len(self._nodes))
+        return environment.identity(place(rank, self.hosts), name, node, meeting_point, self._name)
+
+    def _gpus(self, name: str) -> dict[str, str]:
+        pairs = zip(self.hosts, self.agents, strict=True)
+        tasks = {agent.index: agent.gpus for each, agent in pairs if each == name}
+        listed = gpus.in_local_rank_order(list(tasks.values()))
+        return {gpus.VISIBLE: listed} if listed else {}
+
+    def _neighbour(self, agent: AgentHello) -> tuple[str, Address] | None:
+        """The first agents of the machines form a ring, which any split of them must cut."""
+        firsts: dict[str, int] = {}
+        for rank, each in enumerate(self.agents):
+            firsts.setdefault(each.station.host, rank)
+        ring = list(firsts.values())
+        own = firsts[agent.station.host]
+        if len(ring) == 1 or self.agents[own] is not agent:
+            return None
+        rank = ring[(ring.index(own) + 1) % len(ring)]
+        other = self.agents[rank]
+        return self.hosts[rank], (self._interfaces[other.index].address, other.probe_port)
+
+
+def _name_hosts(agents: Sequence[AgentHello], given: Sequence[str], own_nodes: bool) -> list[str]:
+    """Return a name for each agent, which is equal for those that count as one host."""
+    names: dict[Hashable, str] = {}
+    users: Counter[Hashable] = Counter()
+    repeats: Counter[str] = Counter()
+    result = []
+    for agent in agents:
+        name, machine = given[agent.index] if given else agent.station.hostname, agent.station.host
+        # CUDA lists no GPU twice, so tasks that share one can't be in the same list.
+        turn = users[machine, agent.gpus[:1]] if agent.gpus else 0
+        users[machine, agent.gpus[:1]] += 1
+        key = agent.index if own_nodes else (name, machine, turn)
+        if key not in names:
+            repeats[name] += 1
+            names[key] = name if repeats[name] == 1 else f"{name}_{repeats[name]}"
+        result.append(names[key])
+    return result

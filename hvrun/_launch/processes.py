@@ -9,11 +9,12 @@ import os
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _PR_SET_CHILD_SUBREAPER = 36
 _F_SETSIG = 10
-_TERM_SECONDS = 1.0
 _KILL_SECONDS = 10.0  # a process that is stuck in a driver call can outlast even SIGKILL
 
 
@@ -22,23 +23,29 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
-def die_with_writer(pipe: int) -> None:
-    """Have the kernel kill this process group when the other end of the pipe closes."""
-    fcntl.fcntl(pipe, _F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-    with contextlib.suppress(BlockingIOError):
-        if not os.read(pipe, 1):
-            os.killpg(0, signal.SIGKILL)
+@contextlib.contextmanager
+def lifeline() -> Iterator[Callable[[int], object]]:
+    """Yield what ties a process group, started in the block, to this process's life.
+
+    The group inherits one end of a pipe, and the kernel kills it when the other end closes.
+    """
+    pipe, _kept_open = os.pipe()
+    try:
+        os.set_inheritable(pipe, True)
+        fcntl.fcntl(pipe, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+        yield lambda group: fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+    finally:
+        os.close(pipe)
 
 
-def end_descendants() -> None:
-    """Ask every descendant to stop, kill those that don't, and reap them all."""
+def end_descendants(grace: float) -> None:
+    """Ask every descendant to stop, kill those that don't in some seconds, and reap them all."""
     start = time.monotonic()
     if _reap():
         _signal_descendants(signal.SIGTERM, signal.SIGCONT)
     while _reap() and (elapsed := time.monotonic() - start) < _KILL_SECONDS:
-        if elapsed > _TERM_SECONDS:
+        if elapsed > grace:
             _signal_descendants(signal.SIGKILL)
         time.sleep(0.005)
 

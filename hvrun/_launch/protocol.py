@@ -2,42 +2,22 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 
-from hvrun._control.channel import Address, Channel, connect
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """How a new process reaches the driver. It travels through a pipe, as it holds the secret."""
-
-    address: Address
-    secret: bytes
-    index: int = 0  # of the agent, or of the rank
-
-    def __repr__(self) -> str:
-        return f"Ticket({self.address}, {self.index})"
-
-    def encode(self) -> bytes:
-        return json.dumps([*self.address, self.secret.hex(), self.index]).encode() + b"\n"
-
-    @classmethod
-    def decode(cls, line: bytes) -> Ticket:
-        host, port, secret, index = json.loads(line)
-        return cls((host, port), bytes.fromhex(secret), index)
-
-    def connect(self) -> Channel:
-        return connect(self.address, self.secret)
+from hvrun._control.channel import Address
+from hvrun._control.network import Station
 
 
 @dataclass(frozen=True)
 class AgentHello:
     index: int
-    host: str
-    hostname: str
+    station: Station
     cores: int
-    meeting_point: Address  # a port that the agent keeps free, for torch.distributed
+    python: str  # its version, such as 3.11
+    executable: str
+    gpus: tuple[str, ...]  # that Spark has given its task
+    torch_port: int  # kept free, for torch.distributed
+    probe_port: int  # kept free, for other agents to knock at
 
 
 @dataclass(frozen=True)
@@ -46,17 +26,35 @@ class Start:
 
     variables: dict[int, dict[str, str]]  # by rank
     defaults: dict[str, str]  # variables that the host's own environment overrides
+    commands: dict[int, list[str]]  # by rank; none if the ranks call a function
+    folder: str | None  # in which commands run
     modules: bytes  # a zip of the user's modules, for a host that can't see the driver's files
+    neighbour: tuple[str, Address] | None  # the next host, which this agent keeps an eye on
+    patience: float  # seconds for which the driver or the neighbour may be out of reach
 
 
 @dataclass(frozen=True)
 class Stop:
-    """Supervisor to agent: end every process, send the last output, and exit."""
+    """Supervisor to agent: end every process, and send the last output."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Agent to supervisor: it has done so."""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
     pass
+
+
+@dataclass(frozen=True)
+class Unreachable:
+    """Agent to supervisor."""
+
+    neighbour: str
+    address: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -76,8 +74,11 @@ class Halted:
 
 
 @dataclass(frozen=True)
-class RankHello:
+class Unstartable:
+    """Agent to supervisor."""
+
     rank: int
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -87,15 +88,15 @@ class Call:
     pickle: bytes
     parts: bytes  # this rank's own, of the values in the call that differ per rank
     sources: dict[str, list[str]]  # by file name, since notebook cells are in no file
-    hosts: tuple[str, ...]
     argv: list[str]
     path: list[str]  # goes before the rank's own sys.path
     folder: str | None
+    result_wanted: bool
 
 
 @dataclass(frozen=True)
 class Returned:
-    pickle: bytes  # empty from every rank but 0
+    pickle: bytes  # empty unless it was wanted
 
 
 @dataclass(frozen=True)

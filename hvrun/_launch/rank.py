@@ -12,35 +12,37 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from hvrun._aliases import prefer_aliases
-from hvrun._control import link
+from hvrun import _aliases
+from hvrun._control import membership
 from hvrun._errors import PeerError
-from hvrun._launch import adaptations, payload, processes
-from hvrun._launch.agent import MODULES_VARIABLE, TICKET_DESCRIPTOR
-from hvrun._launch.protocol import Call, Raised, RankHello, Returned, Ticket
+from hvrun._launch import adaptations, payload
+from hvrun._launch.protocol import Call, Raised, Returned
+from hvrun._launch.spawning import MODULES_VARIABLE
+from hvrun._settings import Settings
 
 
 def main() -> None:
     faulthandler.enable()
-    ticket = Ticket.decode(os.read(TICKET_DESCRIPTOR, 4096))
-    os.set_inheritable(TICKET_DESCRIPTOR, False)
-    processes.die_with_writer(TICKET_DESCRIPTOR)
-    channel = ticket.connect()
-    channel.send(RankHello(ticket.index))
-    call: Call = channel.receive()
-    link.current = own_link = link.Link(channel, ticket.index, call.hosts, ticket.secret)
+    own_link = membership.find()
+    assert own_link
+    own_link.runs_function = True
+    call: Call | None = own_link.receive()
+    if call is None:  # the driver has left
+        return
     _resemble_driver(call)
 
     definitions: list[Any] = []
     outcome: Returned | Raised
     try:
-        function, kwargs, definitions = payload.unpack_call(call.pickle, call.parts)
+        invocation, definitions = payload.unpack_call(call.pickle, call.parts)
+        wanted = call.result_wanted
         del call  # the pickle may be large
-        result = function(**kwargs)
+        with invocation.surroundings():
+            result = invocation.function(*invocation.args, **invocation.kwargs)
         if own_link.forked:
             os._exit(0)
         own_link.finish(result)
-        outcome = Returned(payload.pack_result(result, definitions) if own_link.rank == 0 else b"")
+        outcome = Returned(payload.pack_result(result, definitions) if wanted else b"")
     except BaseException as error:
         if own_link.forked:
             raise
@@ -55,12 +57,15 @@ def main() -> None:
 
 
 def _resemble_driver(call: Call) -> None:
-    if call.folder:
+    if call.folder and os.path.isdir(call.folder):
         os.chdir(call.folder)
     carried = os.environ.pop(MODULES_VARIABLE, None)
-    sys.path[:] = dict.fromkeys([*([carried] if carried else []), *call.path, *sys.path])
+    sys.path[:] = dict.fromkeys([*call.path, *([carried] if carried else []), *sys.path])
     sys.argv = call.argv
-    prefer_aliases()
+    if Settings.read(os.environ).engine == "horovod":
+        _aliases.put_last()
+    else:
+        _aliases.prefer_aliases()
     adaptations.install()
     for filename, lines in call.sources.items():
         linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
@@ -74,6 +79,8 @@ def _describe(error: BaseException, definitions: list[Any]) -> Raised:
     else:
         lines = traceback.format_exception_only(error)
         summary = "raised " + "".join(lines[-1:] if isinstance(error, SyntaxError) else lines)
+    if isinstance(error, ModuleNotFoundError):
+        summary += f"This host runs {sys.executable}. Install the package there."
     pickle = payload.pack_exception(error, definitions)
     return Raised(os.getpid(), summary.strip(), text, pickle, _is_peers_fault(error))
 

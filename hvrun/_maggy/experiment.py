@@ -98,6 +98,8 @@ def _declared(train_fn: Callable[..., Any], config: DatasetConfig | None) -> lis
 def _count_workers() -> int:
     """Return the runner's `np`."""
     spark = "pyspark" in sys.modules and sys.modules["pyspark"].SparkContext._active_spark_context
+    if "SPARK_CONNECT_MODE_ENABLED" in os.environ:
+        raise ValueError("Spark Connect doesn't tell how many slots it has. Set HVRUN_MAGGY_NP.")
     if spark:
         in_process = re.fullmatch(r"local(\[.*\])?", spark.master)
         return 0 if in_process else int(spark.getConf().get("spark.executor.instances", "0"))

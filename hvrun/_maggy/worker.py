@@ -10,6 +10,7 @@ from typing import Any
 
 from hvrun._engine import runtime
 from hvrun._engine.objects import allgather_object
+from hvrun._launch import gpus
 from hvrun._maggy.config import DatasetConfig
 
 
@@ -51,10 +52,8 @@ def _set_up(train_fn: Callable[..., Any], config: DatasetConfig) -> Any:
     from hvrun._maggy import loaders, modules
     from hvrun.torch import _default_group
 
-    if count := torch.cuda.device_count():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-        own = runtime.current().placement.local_rank % count
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[own]
+    if visible := gpus.visible(os.environ) or list(map(str, range(torch.cuda.device_count()))):
+        os.environ[gpus.VISIBLE] = visible[runtime.current().placement.local_rank % len(visible)]
     os.environ["LOCAL_RANK"] = "0"
     os.environ.setdefault("NCCL_BLOCKING_WAIT", "1")
     os.environ.setdefault("NCCL_DEBUG", "INFO")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+"""For a tensor on a GPU, a DeviceArray stands in."""
 DType = np.dtype[Any]
 
 Average: Final = 0
@@ -68,7 +69,9 @@ def store(values: Array, out: Array) -> None:
 
 
 def scale(source: Array, factor: float, out: Array) -> None:
-    if factor == 1:
+    if not isinstance(out, np.ndarray):
+        out.scale_from(source, factor)
+    elif factor == 1:
         out[...] = source
     elif source.dtype.kind in "biu" or _is_half(source.dtype):
         store(widen(source) * factor, out)
@@ -93,26 +96,39 @@ class Reduction(NamedTuple):
         """Return what the combination of `size` contributions is multiplied by."""
         return self.postscale / size if self.op == Average else self.postscale
 
+    @property
+    def partial(self) -> Reduction:
+        """What combines contributions, or combinations of them, and scales nothing."""
+        return Reduction(Sum if self.op == Average else self.op)
+
+    def widen(self, array: Array) -> Array:
+        """Return a contribution in the type in which it is combined."""
+        if self.op == Average and array.dtype.kind in "iu":
+            return array.astype(np.uint64 if array.dtype.kind == "u" else np.int64)
+        return widen(array)
+
     def fold(self, parts: Sequence[Array], out: Array) -> None:
         """Combine all ranks' contributions in rank order. `out` may be the first or second."""
-        combine, size = _COMBINE[self.op], len(parts)
-        if _is_half(out.dtype):
-            store(functools.reduce(combine, map(widen, parts)) * self.factor(size), out)
-        elif self.op == Average and out.dtype.kind in "iu":
-            store(self._average_integers(parts), out)
+        combine = _COMBINE[self.op]
+        if not isinstance(out, np.ndarray):
+            out.fold_from(parts, self)
+        elif _is_half(out.dtype) or (self.op == Average and out.dtype.kind in "iu"):
+            self.conclude(functools.reduce(combine, map(self.widen, parts)), len(parts), out)
         else:
             total = parts[0]
             for part in parts[1:]:
                 total = combine(total, part, out=out)
-            factor = self.factor(size)
-            if factor != 1 or total is not out:
-                scale(total, factor, out)
+            self.conclude(total, len(parts), out)
 
-    def _average_integers(self, parts: Sequence[Array]) -> Array:
-        size = len(parts)
-        wide = np.uint64 if parts[0].dtype.kind == "u" else np.int64
-        total: Array = functools.reduce(np.add, (part.astype(wide) for part in parts))
-        if self.postscale != 1:
-            return total * self.postscale / size
-        quotient: Array = (total - np.fmod(total, size)) // size  # exact, unlike float64
-        return quotient
+    def conclude(self, total: Array, size: int, out: Array) -> None:
+        """Turn the combination of `size` widened contributions into the result."""
+        factor = self.factor(size)
+        if self.op == Average and out.dtype.kind in "iu":
+            if self.postscale != 1:
+                store(total * self.postscale / size, out)
+            else:
+                store((total - np.fmod(total, size)) // size, out)  # exact, unlike float64
+        elif total.dtype != out.dtype:
+            store(total * factor, out)
+        elif factor != 1 or total is not out:
+            scale(total, factor, out)

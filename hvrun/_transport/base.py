@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-from hvrun._control.link import Link
+from hvrun._control.link import WAKE_SECONDS, Link
 from hvrun._transport.arithmetic import Array, Reduction
+
+_LONGEST_SLEEP_SECONDS = 0.002
 
 
 class Transport(Protocol):
     """Arrays are flat and contiguous, and all but those of `allreduce` hold bytes."""
 
-    def exchange(self, message: bytes) -> list[bytes]:
-        """Return every member's message. Lengths may differ, and are usually small."""
+    @property
+    def exchange(self) -> Callable[[bytes], list[bytes]]:
+        """Returns every member's message. Lengths may differ, and are usually small."""
 
     def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
         """Give all members the same bits. There is one dtype, and a target may be its source."""
@@ -27,7 +32,7 @@ class Transport(Protocol):
         """`counts[i][j]` bytes go from member i to member j."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Meeting:
     """How the members of one group find each other."""
 
@@ -37,16 +42,35 @@ class Meeting:
     ranks: tuple[int, ...]
     check: Callable[[], None]
     """Called now and then during any wait. It raises when the wait is hopeless."""
+    scope: str = ""
 
     @property
     def index(self) -> int:
         return self.ranks.index(self.link.rank)
 
+    def among(self, members: Sequence[int], scope: str) -> Meeting:
+        ranks = tuple(self.ranks[member] for member in members)
+        return dataclasses.replace(self, ranks=ranks, scope=scope)
+
     def post(self, key: str, value: bytes) -> None:
-        self.link.post(self.generation, f"{self.group}/{key}", value)
+        self.link.post(self.generation, f"{self.group}/{self.scope}/{key}", value)
 
     def fetch(self, key: str) -> bytes:
-        return self.link.fetch(self.generation, f"{self.group}/{key}", self.check)
+        return self.link.fetch(self.generation, f"{self.group}/{self.scope}/{key}", self.check)
+
+
+def poll(is_done: Callable[[], object], check: Callable[[], None], eager_seconds: float) -> None:
+    """Wait for a library that can't be interrupted, sleeping for longer as the wait goes on."""
+    began = checked = time.monotonic()
+    while not is_done():
+        now = time.monotonic()
+        if now - began < eager_seconds:
+            os.sched_yield()
+        else:
+            time.sleep(min((now - began) / 50, _LONGEST_SLEEP_SECONDS))
+        if now - checked > WAKE_SECONDS:
+            checked = now
+            check()
 
 
 class Solo:

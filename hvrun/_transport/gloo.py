@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import struct
-import time
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from hvrun._control.link import WAKE_SECONDS
-from hvrun._errors import PeerError
-from hvrun._transport import arithmetic, windows
-from hvrun._transport.arithmetic import Array, Reduction
+from hvrun._transport.arithmetic import Array
 from hvrun._transport.base import Meeting
-from hvrun._transport.windows import cut, shares
+from hvrun._transport.network import Network
 
-_WINDOW_BYTES = 32 << 20
-_GREETING_BYTES = 512  # most messages fit, and need no second trip
-_LENGTH = struct.Struct("Q")
 _NEVER = timedelta(days=20)  # the hub judges stalls, so Gloo must outwait any slow rank
 _WAKE = timedelta(seconds=WAKE_SECONDS)
-_DIAGNOSIS_SECONDS = 2.0
 
 _abandoned: list[object] = []
 """Groups with work that will never finish. Their destructors would wait for it."""
@@ -47,83 +37,22 @@ class _Store(dist.Store):
         """Return at once, since `get` waits."""
 
 
-class Gloo:
+class Gloo(Network):
     def __init__(self, meeting: Meeting) -> None:
-        self._size, self._index, self._check = len(meeting.ranks), meeting.index, meeting.check
+        super().__init__(meeting)
         backend: Any = dist.ProcessGroupGloo
         options = backend._Options()
-        # The address that reaches the driver is the one most likely to reach the other ranks.
-        options._devices = [backend.create_device(hostname=meeting.link.local_host)]
+        options._devices = [backend.create_device(hostname=meeting.link.interface.address)]
         options._threads = 1
         options._timeout = _NEVER
-        # Gloo connects without a pause for `check`, so first make sure that everyone is here.
-        meeting.post(f"gloo/here/{meeting.link.rank}", b"")
-        for rank in meeting.ranks:
-            meeting.fetch(f"gloo/here/{rank}")
         self._store = _Store(meeting)
         self._group = backend(self._store, self._index, self._size, options)
 
-    def exchange(self, message: bytes) -> list[bytes]:
-        greeting = (_LENGTH.pack(len(message)) + message)[:_GREETING_BYTES].ljust(_GREETING_BYTES)
-        greetings = np.empty((self._size, _GREETING_BYTES), np.uint8)
-        own = np.tile(np.frombuffer(greeting, np.uint8), self._size)
-        self._swap(own, greetings.reshape(-1), [], [])
-        lengths = [_LENGTH.unpack_from(row.data)[0] for row in greetings]
-        if max(lengths) <= _GREETING_BYTES - _LENGTH.size:
-            bodies = greetings[:, _LENGTH.size :]
-            return [body[:length].tobytes() for body, length in zip(bodies, lengths, strict=True)]
-        gathered = np.empty(sum(lengths), np.uint8)
-        self.allgather(np.frombuffer(message, np.uint8), gathered, lengths)
-        return [part.tobytes() for part in cut(gathered, lengths)]
+    def _sum(self, floats: Array) -> None:
+        self._finish(self._group.allreduce([torch.from_numpy(floats)]))
 
-    def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
-        dtype = sources[0].dtype
-        # Gloo's own kernels round half types at every hop, and let narrow averages overflow.
-        native = dtype in (np.float32, np.float64) and reduction.op <= arithmetic.Sum
-        for source, target in windows.packed(sources, targets, _WINDOW_BYTES // dtype.itemsize):
-            reduction.load(source, target)
-            if native:
-                self._finish(self._group.allreduce([torch.from_numpy(target)]))
-                arithmetic.scale(target, reduction.factor(self._size), target)
-            else:
-                self._fold_by_slices(target, reduction)
-
-    def broadcast(self, buffers: list[Array], root: int) -> None:
-        for pieces, used in windows.plan(buffers, _WINDOW_BYTES):
-            parts = [buffers[which][part] for which, part, _ in pieces]
-            window = np.concatenate(parts) if self._index == root else np.empty(used, np.uint8)
-            self._finish(self._group.broadcast(torch.from_numpy(window), root))
-            if self._index != root:
-                for part, (_, _, place) in zip(parts, pieces, strict=True):
-                    part[:] = window[place]
-
-    def allgather(self, source: Array, target: Array, counts: Sequence[int]) -> None:
-        # Gloo's own allgather needs equal lengths.
-        self._swap_in_windows([source] * self._size, cut(target, counts), max(counts))
-
-    def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
-        incoming = cut(target, [row[self._index] for row in counts])
-        self._swap_in_windows(cut(source, counts[self._index]), incoming, max(map(max, counts)))
-
-    def _fold_by_slices(self, total: Array, reduction: Reduction) -> None:
-        lengths = shares(len(total), self._size)
-        counts = [length * total.itemsize for length in lengths]
-        parts = np.empty((self._size, lengths[self._index]), total.dtype)
-        received = [counts[self._index]] * self._size
-        self._swap(total.view(np.uint8), parts.reshape(-1).view(np.uint8), counts, received)
-        reduction.fold(list(parts), parts[0])
-        self.allgather(parts[0].view(np.uint8), total.view(np.uint8), counts)
-
-    def _swap_in_windows(self, outgoing: list[Array], incoming: list[Array], longest: int) -> None:
-        cell = _WINDOW_BYTES // self._size
-        for start in range(0, longest, cell):
-            sent = [part[start : start + cell] for part in outgoing]
-            wanted = [part[start : start + cell] for part in incoming]
-            lengths = [len(part) for part in wanted]
-            received = np.empty(sum(lengths), np.uint8)
-            self._swap(np.concatenate(sent), received, [len(part) for part in sent], lengths)
-            for part, piece in zip(wanted, cut(received, lengths), strict=True):
-                part[:] = piece
+    def _broadcast(self, window: Array, root: int) -> None:
+        self._finish(self._group.broadcast(torch.from_numpy(window), root))
 
     def _swap(self, source: Array, target: Array, sent: list[int], received: list[int]) -> None:
         tensors = [torch.from_numpy(a) if len(a) else torch.ByteTensor() for a in (target, source)]
@@ -142,8 +71,4 @@ class Gloo:
         try:
             work.wait()
         except RuntimeError as error:
-            # Gloo knows only that a connection broke. The hub can usually say why.
-            for _ in range(int(_DIAGNOSIS_SECONDS / WAKE_SECONDS)):
-                time.sleep(WAKE_SECONDS)
-                self._check()
-            raise PeerError(f"The connection to another rank broke: {error}") from None
+            self._broke(error)

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from hvrun._control import link
+from hvrun._control import link, membership
 from hvrun._engine import runtime
 from hvrun.keras._library import is_keras_3, is_optimizer, keras
 from hvrun.keras._progress import Fit, fits
@@ -100,7 +100,7 @@ def _without_xla(resolve: Callable[[Any], bool]) -> Callable[[Any], bool]:
     def wrapper(self: Any) -> bool:
         optimizer = getattr(self, "optimizer", None)
         distributed = is_optimizer(optimizer) and stepper_of(optimizer)
-        return not (runtime.active or link.current or distributed) and resolve(self)
+        return not (runtime.active or membership.is_rank() or distributed) and resolve(self)
 
     return wrapper
 

@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 
 from hvrun._engine import derivatives
 from hvrun._engine.bridge import Bridge
 from hvrun._engine.derivatives import Builder
-from hvrun._transport.arithmetic import BFLOAT16, Array
+from hvrun._transport import device_array
+from hvrun._transport.arithmetic import Array
+from hvrun._transport.device_array import DeviceArray, to_array, to_tensor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -33,26 +34,28 @@ def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 class _TorchBridge(Bridge[torch.Tensor]):
     def read(self, tensor: torch.Tensor, for_writing: bool = False) -> Array:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}.")
-        if tensor.layout is not torch.strided:
-            raise ValueError("This needs a dense tensor. For sparse, use sparse_allreduce_async.")
-        if not tensor.is_contiguous():
-            tensor = tensor.detach().contiguous()
-        if tensor.dtype is torch.bfloat16:
-            return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-        try:
-            return tensor.numpy(force=True)
-        except TypeError:
-            raise ValueError(f"Tensor type {tensor.dtype} is not supported.") from None
+        return to_array(_checked(tensor))
+
+    def expose(self, tensor: torch.Tensor, for_writing: bool = False) -> Array:
+        if self.device(_checked(tensor)) != device_array.KIND:
+            return to_array(tensor)
+        array: Array = device_array.expose(tensor)
+        return array
 
     def write(self, tensor: torch.Tensor, array: Array) -> None:
-        if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        if isinstance(array, DeviceArray):
+            array.settle()
+        elif not tensor.is_cpu:
+            plain = False
+        if not plain:
             with torch.inference_mode():  # in place means behind autograd's back, as in Horovod
-                tensor.data.copy_(self._on_host(array))
+                tensor.data.copy_(_as_tensor(array))
+            if isinstance(array, DeviceArray):  # this may not be the stream that reads it
+                device_array.expose(tensor.new_empty(0)).settle()
 
     def wrap(self, array: Array, like: torch.Tensor) -> torch.Tensor:
-        tensor = self._on_host(array)
+        tensor = _as_tensor(array)
         return tensor if like.is_cpu else tensor.to(like.device)
 
     def device(self, tensor: torch.Tensor) -> str:
@@ -63,10 +66,17 @@ class _TorchBridge(Bridge[torch.Tensor]):
             return list(_Recorded.apply(build, *tensors))
         return super().run(build, tensors)
 
-    def _on_host(self, array: Array) -> torch.Tensor:
-        if array.dtype == BFLOAT16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
+
+def _checked(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}.")
+    if tensor.layout is not torch.strided:
+        raise ValueError("This needs a dense tensor. For sparse, use sparse_allreduce_async.")
+    return tensor
+
+
+def _as_tensor(array: Array | DeviceArray) -> torch.Tensor:
+    return array.settle() if isinstance(array, DeviceArray) else to_tensor(array)
 
 
 bridge = _TorchBridge()

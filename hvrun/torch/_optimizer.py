@@ -224,8 +224,11 @@ class _Distributed(torch.optim.Optimizer):
     def _allreduce(
         self, name: str, tensors: list[torch.Tensor], reduction: Reduction
     ) -> list[torch.Tensor]:
-        arrays = [bridge.read(tensor) for tensor in tensors]
-        results = Allreduce(group_of(self.process_set), name, arrays, reduction).run()
+        alike = reduction.op == Adasum and len({bridge.device(tensor) for tensor in tensors}) == 1
+        arrays = list(map(bridge.expose if alike else bridge.read, tensors))
+        collective = Allreduce(group_of(self.process_set), name, arrays, reduction)
+        collective.device = bridge.device(tensors[0]) if alike else "cpu"
+        results = collective.run()
         return [bridge.wrap(array, like) for array, like in zip(results, tensors, strict=True)]
 
     def _check_replicas(self) -> None:

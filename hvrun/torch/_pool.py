@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch
 
 from hvrun._engine import replicas, runtime
+from hvrun._engine.buckets import Plan
 from hvrun._engine.gradients import Gradient, Gradients
 from hvrun._engine.group import Group
 from hvrun._transport.arithmetic import Average, Sum
 from hvrun.torch._bridge import bridge
+from hvrun.torch._overlap import Overlap
 from hvrun.torch._slots import Slot
 
 
@@ -26,6 +28,8 @@ class _Remark(NamedTuple):
     from_autograd: bool
     late: bool  # it is about to step, so it has done any clipping already
     checksum: tuple[int, int] | None  # of the names and of the weights, at some steps
+    stale: bool  # a gradient has changed since it was copied into a bucket
+    plan: Plan  # of buckets, if there is none yet
 
 
 class Pool:
@@ -40,6 +44,7 @@ class Pool:
         self._slots: weakref.WeakValueDictionary[str, Slot] = weakref.WeakValueDictionary()
         self._names: Counter[str] = Counter()
         self._steps: Counter[int] = Counter()  # by joins so far, after each of which ranks differ
+        self._overlap: Overlap | None = None
 
     @classmethod
     def of(cls, group: Group) -> Pool:
@@ -59,6 +64,12 @@ class Pool:
     def count_step(self) -> None:
         self._steps[self.group.joins] += 1
 
+    def notice(self, slot: Slot, due: bool) -> None:
+        """Autograd has added to a gradient. `due` says that this pass will end with a reduction."""
+        self.unreduced[slot] = None
+        if due:
+            self._current_overlap().arrive(self._keys[slot], slot)
+
     def reduce(self, more: Iterable[Slot] = (), late: bool = False) -> None:
         slots = {self._keys[s]: s for s in (*self.unreduced, *more) if s.grad is not None}
 
@@ -68,19 +79,34 @@ class Pool:
             slots[key] = slot
             return slot.supply(zero)
 
-        steps = self._steps[self.group.joins]
+        def submit(own: dict[str, Gradient], remark: object) -> Gradients:
+            collective = Gradients(self.group, "gradients", own, supply, steps, remark)
+            collective.note = note
+            results.update(collective.run())
+            return collective
+
+        steps, overlap = self._steps[self.group.joins], self._current_overlap()
+        note = f" of step {steps + 1}"
+        results: dict[str, Gradient] = {}
         with torch.no_grad():
-            own = {key: slot.pack() for key, slot in slots.items()}
-            remark = _Remark(bool(self.unreduced), late, self._checksum(own, steps))
-            collective = Gradients(self.group, "gradients", own, supply, steps, tuple(remark))
-            collective.note = f" of step {steps + 1}"
-            results: dict[str, Gradient] = collective.run()
+            buckets, stale, plan = overlap.finish(slots, note)
+            ahead = {key: g for bucket in buckets for key, g in bucket.gradients.items()}
+            own = {key: slot.pack() for key, slot in slots.items() if key not in ahead}
+            checksum = self._checksum(own | ahead, steps)
+            remark = _Remark(bool(self.unreduced), late, checksum, stale, plan)
+            collective = submit(own, tuple(remark))
+            remarks = {member: _Remark(*each) for member, each in collective.remarks.items()}
+            if stale := any(remark.stale for remark in remarks.values()):
+                submit({key: slots[key].pack() for key in ahead if key in slots}, None)
+            else:
+                results.update(item for bucket in buckets for item in bucket.unload().items())
+            overlap.heed(stale, (remarks[member].plan for member in sorted(remarks)))
             self.unreduced.clear()
             count = collective.contributors
             weights: dict[int, float] = {Sum: count, Average: count / self.group.size}
             for key, gradient in results.items():
                 slots[key].unpack(gradient, weights.get(gradient.reduction.op, 1))
-        self._heed({member: _Remark(*each) for member, each in collective.remarks.items()}, steps)
+        self._heed(remarks, steps)
 
     def follow(self, leader: int, slots: list[Slot], remark: bool) -> bool:
         """Give all ranks the leader's gradients, and return its remark."""
@@ -91,6 +117,12 @@ class Pool:
         for slot in () if leading else slots:
             slot.adopt(results.get(self._keys[slot]))
         return bool(collective.remarks.get(leader))
+
+    def _current_overlap(self) -> Overlap:
+        # A rank that has joined misses what the others agree on meanwhile.
+        if self._overlap is None or self._overlap.joins != self.group.joins:
+            self._overlap = Overlap(self.group, runtime.current().settings.bucket_bytes)
+        return self._overlap
 
     def _checksum(self, gradients: dict[str, Gradient], steps: int) -> tuple[int, int] | None:
         if not replicas.is_checksum_due(self.group, steps):

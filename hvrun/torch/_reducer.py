@@ -92,7 +92,8 @@ class Reducer:
     def _notice(self, slot: Slot) -> None:
         # A model stays usable after shutdown, and after its process set has been removed.
         if runtime.active and self._process_set.process_set_id is not None:
-            self._current_pool().unreduced[slot] = None
+            pool = self._current_pool()
+            pool.notice(slot, due=self._every_pass or self.passes + 1 >= self.passes_per_step)
             _pass_end().note(self)
 
     def _current_pool(self) -> Pool:

@@ -48,6 +48,7 @@ class Slot:
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self.reduced = False  # in this step
+        self.arrivals = 0
         # The parameter holds the hooks, in a way that the garbage collector can't see through.
         self._parameter = weakref.ref(parameter)
         self._weight = 1.0
@@ -101,7 +102,7 @@ class Slot:
             return _sparse.to_gradient(grad.detach().coalesce(), packing.reduction)
         dense = grad.to_dense() if grad.is_sparse else grad
         compressed, self._context = packing.compression.compress(dense)
-        return Gradient(bridge.read(compressed), packing.reduction)
+        return Gradient(bridge.expose(compressed), packing.reduction)
 
     def supply(self, zero: Gradient) -> Gradient:
         """Take part in a reduction that only other ranks have a new gradient for."""
@@ -163,6 +164,7 @@ class Slot:
             with torch.no_grad():
                 parameter.grad.add_(self._before, alpha=1 / self._weight - 1)
         self._weight, self._before = 1.0, None
+        self.arrivals += 1
         self._remember()
         self.notify(self)
 

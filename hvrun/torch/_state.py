@@ -83,7 +83,12 @@ def _outline(value: Any) -> Any:
 
 
 def _broadcast(name: str, tensors: list[torch.Tensor], root_rank: int) -> None:
-    arrays = [bridge.read(tensor) for tensor in tensors]
-    Broadcast(runtime.current().world, name, arrays, root_rank, in_place=True).run()
+    # An optimizer's state is on the root's GPU, and not yet on the others'.
+    alike = name == "parameters" and len({bridge.device(tensor) for tensor in tensors}) == 1
+    arrays = list(map(bridge.expose if alike else bridge.read, tensors))
+    collective = Broadcast(runtime.current().world, name, arrays, root_rank, in_place=True)
+    if alike:
+        collective.device = bridge.device(tensors[0])
+    collective.run()
     for tensor, array in zip(tensors, arrays, strict=True):
         bridge.write(tensor, array)

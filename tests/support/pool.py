@@ -9,6 +9,7 @@ from multiprocessing.connection import Client, Listener, wait
 from unittest import mock
 
 import cloudpickle
+import horovod
 import pytest
 
 import hvrun
@@ -16,20 +17,25 @@ from hvrun._launch.payload import pack_result
 
 
 class Pool:
-    """One HorovodRunner job, whose ranks run whatever functions they are sent."""
+    """One job, whose ranks run whatever functions they are sent."""
 
-    def __init__(self, size, env, folder):
+    def __init__(self, size, env, folder, kind=None):
         self.size = size
         self.broken = False
         self._error = None
         key = secrets.token_bytes(32)
-        runner = hvrun.HorovodRunner(np=-size, env=env, log_dir=folder)
+        transport = "mpi" if kind == "mpi" else None
+        runner = hvrun.HorovodRunner(np=-size, transport=transport, env=env, log_dir=folder)
         with Listener(("127.0.0.1", 0), authkey=key, backlog=size) as listener:
             address = listener.address
 
             def job():
                 try:
-                    runner.run(_serve, address=address, key=key)
+                    if kind == "two-level":  # two names of one machine count as two hosts
+                        hosts = "localhost:2,127.0.0.1:2"
+                        horovod.run(_serve, (address, key), num_proc=size, hosts=hosts)
+                    else:
+                        runner.run(_serve, address=address, key=key)
                 except hvrun.RankError as error:
                     self._error = error
 

@@ -25,25 +25,47 @@ except ImportError as error:
 
 _SETTLE_SECONDS = 4.0
 _YOUNG_APPLICATION_SECONDS = 60.0
+_IGNORE_SSL = (
+    "spark.hvrun.ignoreSsl",
+    "pytorch.spark.distributor.ignoreSsl",
+    "deepspeed.spark.distributor.ignoreSsl",
+)
 _starting = threading.Lock()
+
+
+def exists() -> bool:
+    return is_remote() or SparkContext._active_spark_context is not None
 
 
 def context(ranks: int) -> SparkContext:
     """Return the active Spark context; start one, with room for the ranks, if there is none."""
-    if is_remote():
-        raise RuntimeError(
-            "HorovodRunner needs a classic Spark session, and this one uses Spark Connect. "
-            "A negative np runs on this machine, with no Spark."
-        )
     with _starting:
-        spark = SparkContext._active_spark_context or _start(ranks)
-    dynamic = spark.getConf().get("spark.dynamicAllocation.enabled", "false").lower() == "true"
-    if dynamic and not _is_in_process(spark):
+        return SparkContext._active_spark_context or _start(ranks)
+
+
+def setting(key: str) -> str:
+    session = SparkSession.active() if is_remote() else SparkSession._instantiatedSession
+    if session:
+        return session.conf.get(key, None) or ""
+    spark = SparkContext._active_spark_context
+    return spark.getConf().get(key, "") if spark else ""
+
+
+def is_on(key: str) -> bool:
+    return setting(key).strip().lower() == "true"
+
+
+def refuse_under_ssl() -> None:
+    if is_on("spark.ssl.enabled") and not any(map(is_on, _IGNORE_SSL)):
         raise RuntimeError(
-            "Spark runs no barrier job under dynamic allocation. "
-            "Start the session with spark.dynamicAllocation.enabled=false."
+            "This cluster asks for encryption (spark.ssl.enabled), and the ranks' traffic is not "
+            f"encrypted. To accept that, set the Spark option {_IGNORE_SSL[0]} to true."
         )
-    return spark
+
+
+def allocates_dynamically(spark: SparkContext) -> bool:
+    enabled = spark.getConf().get("spark.dynamicAllocation.enabled", "false")
+    return enabled.strip().lower() == "true" and not is_in_process(spark)
 
 
 def claim_size(spark: SparkContext, ranks: int, timeout: float) -> int:
@@ -51,13 +73,15 @@ def claim_size(spark: SparkContext, ranks: int, timeout: float) -> int:
 
     Left to itself, Spark would retry such a job in silence for ten minutes.
     """
+    if allocates_dynamically(spark):
+        return _claim_dynamically(spark, ranks)
     began = changed = time.monotonic()
     slots, announced = _count_slots(spark), False
     while not 0 < ranks <= slots:
         now = time.monotonic()
         # The executors of a new application register one by one.
         young = time.time() - spark.startTime / 1000 < _YOUNG_APPLICATION_SECONDS
-        growing = young and now - changed < _SETTLE_SECONDS and not _is_in_process(spark)
+        growing = young and now - changed < _SETTLE_SECONDS and not is_in_process(spark)
         if (slots and not growing) or now - began > timeout:
             break
         if not announced and now - began > _SETTLE_SECONDS:
@@ -76,8 +100,26 @@ def claim_size(spark: SparkContext, ranks: int, timeout: float) -> int:
     return ranks or slots
 
 
-def _is_in_process(spark: SparkContext) -> bool:
+def is_in_process(spark: SparkContext) -> bool:
     return re.fullmatch(r"local(\[.*\])?", spark.master or "") is not None
+
+
+def _claim_dynamically(spark: SparkContext, ranks: int) -> int:
+    """Executors come when there are tasks, so only the most that may come is known."""
+    conf = spark.getConf()
+    executors, cores = map(
+        conf.get, ("spark.dynamicAllocation.maxExecutors", "spark.executor.cores")
+    )
+    if executors and cores:
+        most = int(executors) * (int(cores) // int(conf.get("spark.task.cpus", "1")))
+        if ranks > most:
+            raise RankError(
+                f"np={ranks} needs {ranks} Spark task slots at once, but dynamic allocation gives "
+                f"at most {most} (with spark.dynamicAllocation.maxExecutors={executors})."
+            )
+    if not (size := ranks or _count_slots(spark)):
+        raise RankError("Under dynamic allocation Spark has no slots just now, so np can't be 0.")
+    return size
 
 
 def _count_slots(spark: SparkContext) -> int:

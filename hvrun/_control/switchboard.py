@@ -1,17 +1,18 @@
-"""Merge the messages of all agents and ranks into one queue, for the supervisor's one thread."""
+"""Merge the messages of all agents and ranks into one queue, for their owner's one thread."""
 
 from __future__ import annotations
 
 import contextlib
 import queue
 import secrets
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hvrun._control.channel import Channel, Listener
-from hvrun._launch.protocol import Call, RankHello
+from hvrun._control.messages import RankHello
 
 _QUEUE_LENGTH = 256  # ranks that print faster than the driver can show have to wait
 
@@ -27,11 +28,15 @@ class Disconnected:
 
 
 class Switchboard:
-    def __init__(self, host: str, call_for: Callable[[int], Call]) -> None:
+    """A rank's later connection replaces its earlier one. An agent's is kept waiting."""
+
+    def __init__(self, host: str, greet: Callable[[int], Iterable[object]] = lambda _: ()) -> None:
+        """`greet` gives a rank's first messages, which may be large, on its connection's thread."""
         self.secret = secrets.token_bytes(32)
-        self._call_for = call_for
+        self._greet = greet
         self._events: queue.Queue[tuple[Peer, Channel, object]] = queue.Queue(_QUEUE_LENGTH)
         self._channels: dict[Peer, Channel] = {}
+        self._agents: dict[int, threading.Thread] = {}
         self._early: dict[Peer, list[object]] = defaultdict(list)
         self._closed = False
         self._listener = Listener(host, self.secret, self._serve)
@@ -46,6 +51,9 @@ class Switchboard:
             self._channels[peer] = channel
             for early in self._early.pop(peer, ()):
                 self.send(peer, early)
+        elif isinstance(message, RankHello):
+            self._channels[peer].hang_up()
+            self._channels[peer] = channel
         return peer, message
 
     def send(self, peer: Peer, message: object) -> None:
@@ -65,9 +73,13 @@ class Switchboard:
             hello = channel.receive()
             if isinstance(hello, RankHello):
                 peer = Peer("rank", hello.rank)
-                channel.send(self._call_for(hello.rank))
+                for message in self._greet(hello.rank):
+                    channel.send(message)
             else:
-                peer = Peer("agent", hello.index)
+                peer, own = Peer("agent", hello.index), threading.current_thread()
+                # A speculative copy of a Spark task mustn't end, or Spark would kill the first.
+                while self._agents.setdefault(hello.index, own) is not own:
+                    channel.receive()
         except (EOFError, OSError):
             return
         self._put(peer, channel, hello)

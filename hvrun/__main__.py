@@ -1,0 +1,5 @@
+"""`python -m hvrun`."""
+
+from hvrun._cli.main import main
+
+raise SystemExit(main())

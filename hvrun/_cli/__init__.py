@@ -1,0 +1,1 @@
+"""The command line: `horovodrun`, `hvrun` and `python -m hvrun`."""

@@ -1,0 +1,115 @@
+"""Turn a command line into a job, and its outcome into an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hvrun import _zero_config
+from hvrun._cli import options, parser
+from hvrun._cli.options import Option
+from hvrun._errors import RankError
+from hvrun._launch import hosts, job, logs, supervisor
+from hvrun._launch.backends import choice, ssh
+from hvrun._settings import Settings
+
+_NOT_ELASTIC = "the job keeps the ranks that it starts with"
+_IGNORED = {
+    "disable_cache": "nothing is cached",
+    "jsrun": "ranks start directly or by ssh",
+    "max_np": _NOT_ELASTIC,
+    "elastic_timeout": _NOT_ELASTIC,
+    "reset_limit": _NOT_ELASTIC,
+    "blacklist_cooldown_range": _NOT_ELASTIC,
+}
+
+
+def main() -> int:
+    arguments = parser.parse(sys.argv[1:])
+    if arguments.check_build:
+        from hvrun._cli import check_build
+
+        print(check_build.report())
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _launch(arguments)
+    except (RankError, ValueError, OSError) as error:
+        logs.warn(str(error))
+    except KeyboardInterrupt:
+        logs.warn("The job was interrupted, and its ranks have been stopped.")
+    else:
+        return 0
+    return 1
+
+
+def _launch(arguments: argparse.Namespace) -> None:
+    mpi = False
+    values: dict[Option, Any] = {}
+    if arguments.config_file:
+        from hvrun._cli import config_file
+
+        mpi, values = config_file.read(arguments.config_file)
+    given = {option: getattr(arguments, option.flag) for option in options.OPTIONS}
+    values |= {option: value for option, value in given.items() if value is not None}
+    variables, settings = job.configure(options.variables(values) | _variables(arguments, mpi))
+    listed = hosts.choose(
+        arguments.num_proc,
+        arguments.hosts,
+        arguments.hostfile,
+        arguments.host_discovery_script,
+        arguments.slots_per_host,
+        arguments.min_np,
+    )
+    remote = ssh.Ssh(arguments.ssh_port, arguments.ssh_identity_file)
+    mpi_args = f"{arguments.binding_args or ''} {arguments.mpi_args or ''}"
+    backend = choice.on_hosts(listed, settings, remote, mpi_args=mpi_args)
+    for notice in _notices(arguments, values, settings):
+        logs.warn(notice)
+    display = logs.Display(
+        logs.horovod_prefix(backend.under_mpi, arguments.stamped),
+        announce=arguments.verbose,
+        copies=Path(arguments.output_filename) if arguments.output_filename else None,
+    )
+    command = job.Command.everywhere(arguments.command)
+    supervisor.run(job.Job(command, variables, settings, display), backend)
+
+
+def _variables(arguments: argparse.Namespace, mpi_by_file: bool) -> dict[str, str]:
+    transport = "auto" if arguments.gloo else "mpi" if arguments.mpi or mpi_by_file else None
+    values = {
+        "HVRUN_TRANSPORT": arguments.transport or transport,
+        "HVRUN_ENGINE": arguments.engine,
+        # A config is read here, since other hosts may not have the file.
+        "HVRUN_ZERO": arguments.zero and json.dumps(_zero_config.read_setting(arguments.zero) or 0),
+        "HVRUN_REMOTE_PYTHON": arguments.remote_python,
+        "HOROVOD_START_TIMEOUT": arguments.start_timeout,
+        "HOROVOD_GLOO_IFACE": ",".join(arguments.network_interfaces or ()) or None,
+        "NCCL_IB_DISABLE": 1 if arguments.tcp else None,
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def _notices(
+    arguments: argparse.Namespace, values: dict[Option, Any], settings: Settings
+) -> Iterator[str]:
+    idle = dict(_IGNORED)
+    if settings.transport != "mpi":
+        idle |= dict.fromkeys(("mpi_args", "binding_args"), "--mpi is not given")
+    if arguments.host_discovery_script is None:
+        idle["slots_per_host"] = "there is no discovery script"
+    for name, reason in idle.items():
+        if getattr(arguments, name) is not None:
+            yield f"--{name.replace('_', '-')} has no effect, as {reason}."
+    for name in ("min_np", "host_discovery_script"):
+        if getattr(arguments, name) is not None:
+            yield f"--{name.replace('_', '-')} counts only at the start, as {_NOT_ELASTIC}."
+    for option, value in values.items():
+        if settings.engine == "builtin" and not option.help:
+            flag = option.opposite if value is False else option.flag
+            yield f"{flag} has no effect on hvrun's engine."

@@ -1,0 +1,167 @@
+"""Form a job from the processes of torchrun, mpirun or srun, which has no driver.
+
+Rank 0 starts a hub in the driver's place, and hands its ticket to the others by whatever means
+the launcher offers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvrun._control import lone_hub, mpi_world
+from hvrun._control.link import Link
+from hvrun._control.ticket import Ticket
+from hvrun._settings import Settings
+
+_SIZES = ("HOROVOD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_FILE_SECONDS = 600
+_JOINED = "_HVRUN_JOINED"
+_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT")
+
+_HandOver = Callable[[bytes], contextlib.AbstractContextManager[bytes]]
+"""Given the ticket on rank 0, gives it on all ranks. All have joined when the block ends."""
+
+
+class _Seat(NamedTuple):
+    rank: int
+    size: int
+    one_host: bool
+    hand_over: _HandOver
+    under_mpi: bool = False
+
+
+def join() -> Link | None:
+    """Wait for all ranks. Return None if no such launcher started this process."""
+    if _JOINED in os.environ or "HOROVOD_RANK" in os.environ:  # a rank did
+        return None
+    settings = Settings.read(os.environ)
+    with _complaining(settings):
+        seat = _under_torchrun() or _under_mpirun() or _under_srun(settings)
+        return _take(seat, settings) if seat else None
+
+
+def join_communicator(comm: Any) -> Link:
+    """Make a job of the processes of an MPI communicator."""
+    mpi_world.chosen, settings = comm, Settings.read(os.environ)
+    with _complaining(settings):
+        return _take(_in_communicator(comm), settings)
+
+
+def is_under_mpirun() -> bool:
+    # srun sets PMI_SIZE too, and mpirun inherits Slurm's variables.
+    by_srun = "SLURM_STEP_TASKS_PER_NODE" in os.environ and "MPI_LOCALNRANKS" not in os.environ
+    return max(_number("OMPI_COMM_WORLD_SIZE"), 0 if by_srun else _number("PMI_SIZE")) > 1
+
+
+def refuse_to_train_alone() -> None:
+    for variable in (*_SIZES, _JOINED):
+        if os.environ.get(variable, "1") not in ("", "1"):
+            raise ValueError(
+                f"{variable}={os.environ[variable]} says that this process is one of several, but "
+                "no launcher that hvrun knows started it as a rank, so it would train alone. If a "
+                "rank started it, call hvd.init() under `if __name__ == '__main__':`. Otherwise "
+                "use hvrun, HorovodRunner, mpirun, torchrun or srun, or unset that variable."
+            )
+
+
+def _take(seat: _Seat, settings: Settings) -> Link:
+    own = b"" if seat.rank else lone_hub.start(seat.size, seat.one_host, seat.under_mpi, settings)
+    with seat.hand_over(own) as ticket:
+        joined = Link(Ticket.decode(ticket).numbered(seat.rank))
+    os.environ[_JOINED] = str(seat.size)
+    return joined
+
+
+@contextlib.contextmanager
+def _complaining(settings: Settings) -> Iterator[None]:
+    text = f"hvrun: Process {os.getpid()} on {socket.gethostname()} still waits in hvd.init()."
+    complain = functools.partial(print, f"{text} Every rank must call it.", file=sys.stderr)
+    timer = threading.Timer(settings.stall_warning_seconds, complain)
+    if not settings.stall_check_disabled:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _number(*variables: str) -> int:
+    return int(next(filter(None, map(os.environ.get, variables)), 0))
+
+
+def _under_torchrun() -> _Seat | None:
+    size = _number("WORLD_SIZE")
+    if size < 2 or {"RANK", "MASTER_ADDR"} - os.environ.keys():
+        return None
+    return _Seat(_number("RANK"), size, _number("LOCAL_WORLD_SIZE") == size, _through_store)
+
+
+@contextlib.contextmanager
+def _through_store(ticket: bytes) -> Iterator[bytes]:
+    distributed = importlib.import_module("torch.distributed")
+    store, _, _ = next(distributed.rendezvous("env://", timeout=timedelta(days=20)))
+    key = f"hvrun/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    if ticket:
+        store.set(key, ticket)
+    yield store.get(key)
+    if ticket:
+        store.delete_key(key)
+
+
+def _under_mpirun() -> _Seat | None:
+    return _in_communicator(mpi_world.communicator()) if is_under_mpirun() else None
+
+
+def _in_communicator(comm: Any) -> _Seat:
+    one_host = len(set(comm.allgather(socket.gethostname()))) == 1
+    mpi_world.unlink_segments()
+    return _Seat(
+        comm.rank, comm.size, one_host, lambda own: contextlib.nullcontext(comm.bcast(own)), True
+    )
+
+
+def _under_srun(settings: Settings) -> _Seat | None:
+    per_node = os.environ.get("SLURM_STEP_TASKS_PER_NODE")  # a batch script has only the others
+    size = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    if not per_node or size < 2:
+        return None
+    name = "-".join(["srun", *(str(_number(variable)) for variable in _STEP)])
+    path = (settings.shared_dir or Path.home() / ".cache" / "hvrun") / name
+    hand_over = functools.partial(_through_file, path)
+    return _Seat(_number("SLURM_PROCID"), size, per_node == str(size), hand_over)
+
+
+@contextlib.contextmanager
+def _through_file(path: Path, ticket: bytes) -> Iterator[bytes]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if ticket:
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:  # mode 0600
+            file.write(ticket)
+        os.replace(file.name, path)
+    deadline = time.monotonic() + _FILE_SECONDS
+    while path.name not in os.listdir(path.parent):  # NFS remembers that a name was missing
+        if time.monotonic() > deadline:
+            raise ValueError(
+                f"Rank 0 has not written {path} within {_FILE_SECONDS} s. If the nodes don't "
+                "share that folder, set HVRUN_SHARED_DIR to one that they do."
+            )
+        time.sleep(0.05)
+    try:
+        if path.stat().st_uid != os.geteuid():
+            raise ValueError(f"{path} is another user's. Set HVRUN_SHARED_DIR to your own folder.")
+        yield path.read_bytes()
+    finally:
+        if ticket:
+            path.unlink()

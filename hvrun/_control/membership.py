@@ -1,0 +1,61 @@
+"""Make this process a rank of the job that started it, whichever launcher that was."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from hvrun._control import link
+from hvrun._control.ticket import Ticket
+
+TICKET_VARIABLE = "_HVRUN_TICKET"
+"""The path of a file in the agent's memory, which any wrapper of the program passes on."""
+
+_joining = threading.Lock()
+
+
+def find() -> link.Link | None:
+    """Return this rank's link, making it at the first call. None means that there is no job."""
+    with _joining:
+        link.current = link.current or _join()
+        return link.current
+
+
+def narrow(comm: Any) -> None:
+    """Make the job that of an MPI communicator, or of a list of the ranks of MPI's world."""
+    from hvrun._control import foreign, mpi_world
+
+    with _joining:
+        if link.current or not foreign.is_under_mpirun():
+            return
+        world = mpi_world.communicator()
+        if not mpi_world.is_communicator(comm):
+            if world.rank not in comm or not set(comm) <= set(range(world.size)):
+                raise ValueError(f"comm={comm} must be ranks of the job, and include {world.rank}.")
+            comm = world.Create_group(world.group.Incl(comm))
+        if mpi_world.members(comm) != list(range(world.size)):
+            os.environ.pop(TICKET_VARIABLE, None)
+            link.current = foreign.join_communicator(comm)
+
+
+def is_rank() -> bool:
+    """Return whether hvrun's launcher started this process, without connecting to it."""
+    return bool(link.current or TICKET_VARIABLE in os.environ)
+
+
+def _join() -> link.Link | None:
+    # Removed, so that a process that this one starts is not taken for the rank.
+    if not (path := os.environ.pop(TICKET_VARIABLE, None)):
+        from hvrun._control import foreign  # not at the top, to keep `import hvrun` quick
+
+        return foreign.join()
+    try:
+        ticket = Ticket.decode(Path(path).read_bytes())
+    except OSError as error:
+        raise ValueError(
+            f"This rank can't reach its launcher: {error}. The command must run as the same user, "
+            "and see the host's /proc."
+        ) from None
+    return link.Link(ticket)

@@ -1,0 +1,49 @@
+"""How a new process reaches the driver."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import socket
+from multiprocessing import AuthenticationError
+
+from hvrun._control import network
+from hvrun._control.channel import Channel, connect
+
+
+@dataclasses.dataclass(frozen=True)
+class Ticket:
+    """It holds the job's secret, so it stays out of command lines and logs."""
+
+    hosts: tuple[str, ...]  # the driver's addresses, of which any one may work
+    port: int
+    secret: bytes = dataclasses.field(repr=False)
+    index: int = 0  # of the agent, or of the rank
+
+    def numbered(self, index: int) -> Ticket:
+        return dataclasses.replace(self, index=index)
+
+    def encode(self) -> bytes:
+        return json.dumps([self.hosts, self.port, self.secret.hex(), self.index]).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes | str) -> Ticket:
+        hosts, port, secret, index = json.loads(line)
+        return cls(tuple(hosts), port, bytes.fromhex(secret), index)
+
+    def connect(self) -> Channel:
+        tried = []
+        for host in network.by_promise(self.hosts, network.interfaces()):
+            try:
+                return connect((host, self.port), self.secret)
+            # Something else may listen at that address, as seen from here.
+            except (AuthenticationError, AssertionError, EOFError, OSError) as error:
+                tried.append(f"  {host}, port {self.port}: {error or type(error).__name__}")
+        raise ConnectionError(
+            "\n".join([f"{socket.gethostname()} can't reach the driver. It tried:", *tried])
+        )
+
+
+def listen_host(hosts: tuple[str, ...]) -> str:
+    """Return what to bind, to be found at all of these addresses."""
+    return hosts[0] if len(hosts) == 1 else "0.0.0.0"

@@ -1,0 +1,1 @@
+"""Other projects' ways to start a job, over hvrun's launcher."""

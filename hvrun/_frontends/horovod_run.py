@@ -1,0 +1,129 @@
+"""`horovod.run` and `horovod.spark.run`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+_Result = TypeVar("_Result")
+_Path = str | os.PathLike[str]
+
+
+def run(
+    func: Callable[..., _Result],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    slots: int | None = None,
+    reset_limit: int | None = None,
+    cooldown_range: Sequence[int] | None = None,
+    hosts: str | None = None,
+    hostfile: _Path | None = None,
+    host_discovery_script: str | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: _Path | None = None,
+    disable_cache: bool | None = None,
+    output_filename: _Path | None = None,
+    verbose: bool | None = None,
+    use_gloo: bool | None = None,
+    use_mpi: bool | None = None,
+    mpi_args: str | None = None,
+    network_interface: str | None = None,
+    network_interfaces: Iterable[str] | str | None = None,
+    executable: str | None = None,
+    np: int | None = None,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[_Result]:
+    """Call `func(*args, **kwargs)` on every rank, and return their values by rank."""
+    from hvrun._launch import hosts as host_lists
+    from hvrun._launch import job, logs, payload, supervisor
+    from hvrun._launch.backends import choice, ssh
+
+    num_proc = _renamed("np", np, "num_proc", num_proc)
+    min_num_proc = _renamed("min_np", min_np, "min_num_proc", min_num_proc)
+    max_num_proc = _renamed("max_np", max_np, "max_num_proc", max_num_proc)
+    nics = _renamed(
+        "network_interface", network_interface, "network_interfaces", network_interfaces
+    )
+    if any((min_num_proc, max_num_proc, reset_limit, cooldown_range, host_discovery_script)):
+        logs.warn("The job is not elastic: it keeps the ranks that it starts with.")
+    chosen = _variables(use_gloo, use_mpi, nics, {"HOROVOD_START_TIMEOUT": start_timeout})
+    variables, settings = job.configure(chosen)
+    listed = host_lists.choose(
+        num_proc, hosts, hostfile, host_discovery_script, slots, min_num_proc
+    )
+    call = payload.pack_call(func, args, kwargs or {})
+    remote = ssh.Ssh(ssh_port, ssh_identity_file)
+    backend = choice.on_hosts(listed, settings, remote, executable or "", mpi_args or "")
+    display = logs.Display(
+        logs.horovod_prefix(backend.under_mpi, timestamp=False),
+        announce=bool(verbose),
+        copies=Path(output_filename) if output_filename else None,
+    )
+    return supervisor.run(job.Job(call, variables, settings, display, all_results=True), backend)
+
+
+def run_on_spark(
+    fn: Callable[..., _Result],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] = {},
+    num_proc: int | None = None,
+    start_timeout: float | None = None,
+    use_mpi: bool | None = None,
+    use_gloo: bool | None = None,
+    extra_mpi_args: str | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: TextIO | None = None,
+    stderr: TextIO | None = None,
+    verbose: int = 1,
+    nics: Iterable[str] | str | None = None,
+    prefix_output_with_timestamp: bool = False,
+    executable: str | None = None,
+) -> list[_Result]:
+    """Call `fn(*args, **kwargs)` in `num_proc` Spark tasks, and return their values by rank."""
+    from hvrun._launch import environment, job, logs, payload, supervisor
+    from hvrun._launch.backends import choice, spark_session
+
+    if num_proc is not None and num_proc < 1:
+        raise ValueError(f"num_proc must be at least 1, not {num_proc}.")
+    if not spark_session.exists():
+        raise RuntimeError("Could not find an active SparkContext. Start a Spark session first.")
+    chosen = _variables(use_gloo, use_mpi, nics, {"HOROVOD_SPARK_START_TIMEOUT": start_timeout})
+    variables, settings = job.configure(environment.checked(env or {}) | chosen)
+    call = payload.pack_call(fn, args, kwargs or {})
+    backend = choice.on_spark(num_proc or 0, settings, 1, executable or "", extra_mpi_args or "")
+    display = logs.Display(
+        logs.horovod_prefix(backend.under_mpi, prefix_output_with_timestamp),
+        announce=verbose > 1,
+        files={"stdout": stdout, "stderr": stderr},
+    )
+    return supervisor.run(job.Job(call, variables, settings, display, all_results=True), backend)
+
+
+def _renamed(old: str, old_value: Any, new: str, new_value: Any) -> Any:
+    if old_value is None:
+        return new_value
+    warnings.warn(f"{old} is deprecated: use {new}.", DeprecationWarning, stacklevel=3)
+    return old_value
+
+
+def _variables(
+    use_gloo: bool | None,
+    use_mpi: bool | None,
+    nics: Iterable[str] | str | None,
+    others: dict[str, object],
+) -> dict[str, str]:
+    if use_gloo and use_mpi:
+        raise ValueError("Give only one of use_gloo and use_mpi.")
+    values = others | {
+        "HVRUN_TRANSPORT": "mpi" if use_mpi else "auto" if use_gloo else None,
+        "HOROVOD_GLOO_IFACE": nics if isinstance(nics, str | None) else ",".join(nics),
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}

@@ -1,0 +1,45 @@
+"""Choose a job's back end."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from hvrun._launch.backends.base import Backend
+from hvrun._launch.backends.direct import DirectBackend
+from hvrun._launch.backends.ssh import Ssh
+from hvrun._launch.hosts import Host
+from hvrun._settings import Settings
+
+
+def here(ranks: int, settings: Settings) -> Backend:
+    backend = on_hosts([Host("localhost", ranks)], settings, Ssh())
+    backend.names = ()  # its own name says more
+    return backend
+
+
+def on_hosts(
+    hosts: Sequence[Host], settings: Settings, ssh: Ssh, python: str = "", mpi_args: str = ""
+) -> Backend:
+    if settings.transport != "mpi":
+        return DirectBackend(hosts, settings, ssh, python)
+    from hvrun._launch.backends.mpirun import MpirunBackend
+
+    return MpirunBackend(hosts, settings, ssh, python, shlex.split(mpi_args))
+
+
+def on_spark(
+    tasks: int, settings: Settings, per_task: int = 1, python: str = "", mpi_args: str = ""
+) -> Backend:
+    """With no number of tasks, take every slot."""
+    from hvrun._launch.backends import spark_session
+    from hvrun._launch.backends.spark import SparkBackend
+    from hvrun._launch.backends.spark_connect import ConnectBackend
+    from hvrun._launch.backends.spark_mpi import SparkMpiBackend
+
+    cls = ConnectBackend if spark_session.is_remote() else SparkBackend
+    backend = cls(tasks, per_task, settings, python)
+    spark_session.refuse_under_ssl()
+    if settings.transport == "mpi":
+        return SparkMpiBackend(backend, settings, shlex.split(mpi_args))
+    return backend

@@ -1,0 +1,91 @@
+"""The back end that starts an agent on each listed host: as a child here, and elsewhere by ssh."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import shlex
+import sys
+from collections.abc import Sequence, Set
+
+from hvrun import _entry
+from hvrun._control import network
+from hvrun._control.ticket import Ticket
+from hvrun._errors import RankError
+from hvrun._launch import environment, modules
+from hvrun._launch.backends import carrier, ssh, starter
+from hvrun._launch.backends.base import Backend
+from hvrun._launch.hosts import Host
+from hvrun._settings import Settings
+
+_SSH_FAILED = 255
+_NOT_EXECUTABLE = (126, 127)
+_LEAVING_SECONDS = 2.0
+
+
+class DirectBackend(Backend):
+    def __init__(
+        self, hosts: Sequence[Host], settings: Settings, remote: ssh.Ssh, python: str = ""
+    ) -> None:
+        super().__init__([host.slots for host in hosts])
+        self.names = self._targets = [host.name for host in hosts]
+        self._local = [ssh.is_local(name) for name in self._targets]
+        self.description = "on this machine"
+        if not all(self._local):
+            self.description = f"on {', '.join(self._targets)}"
+            self.hosts = network.offer(network.interfaces(), settings.interfaces)
+        self._ssh = remote
+        self._python = python or sys.executable
+        self._remote_python = settings.remote_python or self._python
+        self._timeout = settings.start_timeout
+        self._starters: list[starter.Starter] = []
+        self._running = False
+
+    def start(self, ticket: Ticket) -> None:
+        hvrun_zip = b"" if all(self._local) else modules.zip_hvrun()
+        for index, name in enumerate(self._targets):
+            own = ticket.numbered(index).encode()
+            if self._local[index]:
+                argv, stdin = _entry.command(_entry.AGENT, self._python), own
+            else:
+                # Only this passes through the remote shell. All else arrives as data.
+                line = f"exec {shlex.quote(self._remote_python)} -I -"
+                argv, stdin = [*self._ssh.command(), name, line], _program(hvrun_zip, own)
+            self._starters.append(starter.Starter(argv, stdin))
+
+    def check(self, absent: Set[int], waited: float) -> None:
+        self._running = not absent
+        for index in sorted(absent):
+            if (status := self._starters[index].status()) is not None:
+                raise self._error(index, self._explain(index, status))
+        if absent and waited > self._timeout:
+            reason = f"it has not answered within {self._timeout:g} s (see HOROVOD_START_TIMEOUT)."
+            raise self._error(min(absent), reason)
+
+    def output(self, index: int) -> str:
+        return self._starters[index].output()
+
+    def stop(self) -> None:
+        # A local agent ends cleanly on SIGTERM. ssh would leave before its agent has.
+        starter.stop(self._starters, _LEAVING_SECONDS * (self._running and not all(self._local)))
+
+    def _explain(self, index: int, status: int) -> str:
+        if self._local[index]:
+            return f"{self._python} exited with {status}."
+        if status == _SSH_FAILED:
+            return "ssh failed. It must be able to log in there without asking anything."
+        if status in _NOT_EXECUTABLE:
+            return (
+                f"it has no interpreter {self._remote_python}. "
+                "Name one with --remote-python or HVRUN_REMOTE_PYTHON."
+            )
+        return f"{self._remote_python} exited with {status}."
+
+    def _error(self, index: int, reason: str) -> RankError:
+        lead = f"No rank could be started on {self._targets[index]}"
+        return RankError(f"{lead}: {reason}\n{self.output(index)}".strip())
+
+
+def _program(hvrun_zip: bytes, ticket: bytes) -> bytes:
+    arguments = (hvrun_zip, ticket, environment.exported(os.environ))
+    return f"{inspect.getsource(carrier)}\nsys.exit(run_agent(*{arguments!a}) or 0)".encode()

@@ -1,0 +1,88 @@
+"""The back end for a classic Spark session."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pyspark import InheritableThread
+
+from hvrun._launch.backends import spark_rows, spark_session
+from hvrun._launch.backends.spark_tasks import Task, TaskBackend
+from hvrun._settings import Settings
+
+
+class SparkBackend(TaskBackend):
+    def __init__(self, tasks: int, per_task: int, settings: Settings, python: str) -> None:
+        timeout = settings.spark_timeout
+        self._spark = spark = spark_session.context(tasks)
+        # Spark runs no barrier job then. The supervisor waits for all the tasks anyway.
+        self._barrier = not spark_session.allocates_dynamically(spark)
+        super().__init__(
+            [per_task] * spark_session.claim_size(spark, tasks, timeout), timeout, python
+        )
+        self.description = f"in a Spark {'barrier ' * self._barrier}job on {spark.master}"
+        conf = spark.getConf()
+        self._bound = None
+        if not str(spark.master).startswith("local"):
+            self.hosts = (conf.get("spark.driver.host", "").strip("[]"),)
+            self._bound = conf.get("spark.driver.bindAddress", "").strip("[]")
+        if spark_session.is_in_process(spark) and "gpu" in spark.resources:
+            self.driver_gpus = spark.resources["gpu"].addresses
+        prefix = "spark.executorEnv."
+        self.variables = {
+            key.removeprefix(prefix): value
+            for key, value in conf.getAll()
+            if key.startswith(prefix) and key.endswith("_THREADS")
+        }
+
+    @property
+    def listen_host(self) -> str:
+        return self._bound or self.hosts[0]
+
+    def thread(self, target: Callable[[], None]) -> threading.Thread:
+        return InheritableThread(target, name="hvrun-spark", daemon=True)
+
+    def prepare(self, task: Task, cleanup: contextlib.ExitStack) -> Callable[[], object]:
+        def run(index: int, files: Iterable[tuple[int, tuple[str, bytes]]]) -> list[None]:
+            task(index, (file for _, file in files))
+            return []
+
+        spark, size = self._spark, len(self.slots)
+        spark.addJobTag(self.tag)
+        spark.setJobDescription(f"hvrun, {sum(self.slots)} ranks")
+        if self.frames:
+            files = spark_rows.deal(spark, self.frames, size, cleanup)
+        else:
+            files = spark.parallelize([], size)
+        tasks = (files.barrier() if self._barrier else files).mapPartitionsWithIndex(run)
+        return lambda: tasks.collect()
+
+    def cancel(self) -> None:
+        if self._spark._jsc is not None:
+            self._spark.cancelJobsWithTag(self.tag)
+
+    def has_slots(self) -> bool:
+        return any(stage.numActiveTasks >= len(self.slots) for stage in self._stages())
+
+    def failed_host(self) -> str:
+        """Spark's error leaves out where a barrier task ran."""
+        with contextlib.suppress(Exception):  # the context may have been stopped
+            scala = self._spark._jsc.sc()
+            scala.listenerBus().waitUntilEmpty(1000)
+            for stage in self._stages():
+                listed = scala.statusStore().taskList(
+                    stage.stageId, stage.currentAttemptId, len(self.slots)
+                )
+                for each in map(listed.apply, range(listed.size())):
+                    if each.status() == "FAILED":
+                        return str(each.host())
+        return ""
+
+    def _stages(self) -> list[Any]:
+        tracker = self._spark.statusTracker()
+        tagged = self._spark._jsc.sc().statusTracker().getJobIdsForTag(self.tag)
+        jobs = filter(None, map(tracker.getJobInfo, tagged))
+        return [info for job in jobs for s in job.stageIds if (info := tracker.getStageInfo(s))]

@@ -1,0 +1,54 @@
+"""The back end for a Spark Connect session, whose client is the job's driver."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from hvrun._control import network
+from hvrun._launch.backends import spark_rows, spark_session, ssh
+from hvrun._launch.backends.spark_tasks import Task, TaskBackend
+from hvrun._settings import Settings
+
+
+class ConnectBackend(TaskBackend):
+    unreachable_advice = (
+        "Under Spark Connect, the executors must be able to open connections to this client. "
+        "Run it in the cluster's network, or name its interface in HOROVOD_GLOO_IFACE."
+    )
+
+    def __init__(self, tasks: int, per_task: int, settings: Settings, python: str) -> None:
+        if not tasks:
+            raise ValueError("Spark Connect doesn't tell how many slots it has, so np can't be 0.")
+        super().__init__([per_task] * tasks, settings.spark_timeout, python)
+        self._spark: Any = SparkSession.active()
+        master = spark_session.setting("spark.master")
+        in_process = master.partition("[")[0] == "local"
+        self._barrier = in_process or not spark_session.is_on("spark.dynamicAllocation.enabled")
+        self.description = f"in a Spark {'barrier ' * self._barrier}job, through Spark Connect"
+        if not (master.startswith("local") and ssh.is_local(self._spark.client.host)):
+            self.hosts = network.offer(network.interfaces(), settings.interfaces)
+
+    def prepare(self, task: Task, cleanup: contextlib.ExitStack) -> Callable[[], object]:
+        def run(batches: Iterable[Any]) -> Iterator[Any]:
+            from pyspark import TaskContext
+
+            rows = (row for batch in batches for row in batch.to_pylist() if "name" in row)
+            context: Any = TaskContext.get()
+            task(context.partitionId(), ((row["name"], row["data"]) for row in rows))
+            yield from ()
+
+        spark, size = self._spark, len(self.slots)
+        spark.addTag(self.tag)
+        if self.frames:
+            files = spark_rows.deal_as_frame(spark, self.frames, size, cleanup)
+        else:
+            files = spark.range(0, size, 1, size)
+        return lambda: files.mapInArrow(run, "nothing long", barrier=self._barrier).collect()
+
+    def cancel(self) -> None:
+        with contextlib.suppress(Exception):  # the server may have gone
+            self._spark.interruptTag(self.tag)

@@ -1,0 +1,29 @@
+"""Tell the user what is about to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvrun._launch import logs
+from hvrun._launch.backends.base import Backend
+from hvrun._launch.job import Job
+from hvrun._launch.payload import Payload, format_bytes
+
+
+def show(job: Job, parts: Sequence[Payload], backend: Backend, log_folder: Path) -> None:
+    work, size, timeline = job.work, sum(backend.slots), job.settings.timeline
+    lines = [f"Running {work.name} as {size} rank{'s' * (size > 1)} {backend.description}."]
+    if isinstance(work, Payload):
+        lines.append(
+            f"Global names pickled with it: {', '.join(work.global_names) or 'none'}. "
+            f"The pickle's size is {format_bytes(len(work.pickle))}."
+        )
+        if work.per_rank:
+            largest = format_bytes(max(len(part.pickle) for part in parts))
+            lines.append(f"Each rank is also sent its own shards, of at most {largest}.")
+    lines += [
+        f"Timeline: {timeline}" if timeline else "For a timeline, set HOROVOD_TIMELINE=<file>.",
+        f"Logs: {log_folder}",
+    ]
+    logs.show("\n".join(f"hvrun: {line}" for line in lines))

@@ -1,0 +1,147 @@
+"""A tensor on a GPU, with as much of NumPy's interface as the engine uses.
+
+Work on a GPU is queued, on streams that don't wait for each other. So each array carries an event
+that marks the last work on it, and whatever uses the array first makes its own stream wait for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvrun._transport import arithmetic
+from hvrun._transport.arithmetic import BFLOAT16, Array, DType, Reduction
+
+KIND = "cuda"
+_NAMES = ["bool", "complex64", "complex128", "float16", "float32", "float64"]
+_NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_TO_TORCH = {np.dtype(name): getattr(torch, name) for name in _NAMES} | {BFLOAT16: torch.bfloat16}
+_TO_NUMPY = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+
+_latest: torch.device | None = None
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """Return a dense tensor as a C-contiguous array, on its own memory where that is possible."""
+    dtype = _numpy_dtype(tensor)
+    if not tensor.is_contiguous():
+        tensor = tensor.detach().contiguous()
+    if dtype is BFLOAT16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def expose(tensor: torch.Tensor) -> Any:
+    global _latest
+    _latest = tensor.device
+    return DeviceArray(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Any:
+    """On the GPU that the program has been using, which another thread may not have chosen."""
+    return DeviceArray(torch.zeros(shape, dtype=_TO_TORCH[dtype], device=_latest or KIND))
+
+
+class DeviceArray:
+    def __init__(self, tensor: torch.Tensor, ready: Any = None) -> None:
+        """The tensor is contiguous. Without an event, it is as the current stream leaves it."""
+        self.dtype = _numpy_dtype(tensor)
+        self.shape = tuple(tensor.shape)
+        self.ndim, self.itemsize = tensor.ndim, tensor.itemsize
+        self.device, self.kind = tensor.device, KIND
+        self._tensor = tensor
+        self._library = torch.get_device_module(tensor.device)
+        self._ready = ready or self._library.Event()
+        if ready is None:
+            self.touch()
+
+    def use(self) -> torch.Tensor:
+        """Return the tensor, for the current stream. Call `touch` after writing to it."""
+        self._library.current_stream(self.device).wait_event(self._ready)
+        return self._tensor
+
+    def touch(self) -> None:
+        self._ready.record(self._library.current_stream(self.device))
+
+    def settle(self) -> torch.Tensor:
+        """Return the tensor, once it is fit for any stream."""
+        self._ready.synchronize()
+        return self._tensor
+
+    def to_host(self) -> Array:
+        return to_array(self.use().to("cpu", copy=True))
+
+    def scale_from(self, source: Any, factor: float) -> None:
+        if factor == 1:
+            self[...] = source
+        elif self._tensor.is_floating_point():
+            self._write(source.use() * factor)
+        else:
+            values = source.to_host()
+            arithmetic.scale(values, factor, values)
+            self[...] = values
+
+    def fold_from(self, parts: Sequence[Any], reduction: Reduction) -> None:
+        if self._tensor.is_floating_point() and reduction.op <= arithmetic.Sum:
+            wide = torch.promote_types(self._tensor.dtype, torch.float32)
+            total = torch.stack([part.use() for part in parts]).sum(0, dtype=wide)
+            self._write(total * reduction.factor(len(parts)))
+        else:
+            values = [part.to_host() for part in parts]
+            reduction.fold(values, values[0])
+            self[...] = values[0]
+
+    def reshape(self, shape: int | Sequence[int]) -> DeviceArray:
+        # A contiguous tensor of one element or none may have any stride, which `view` minds.
+        flat = self._tensor.as_strided((self._tensor.numel(),), (1,))
+        return DeviceArray(flat if shape == -1 else flat.view(shape), self._ready)
+
+    def ravel(self) -> DeviceArray:
+        return self.reshape(-1)
+
+    def view(self, dtype: Any) -> DeviceArray:
+        return DeviceArray(self._tensor.view(_TO_TORCH[np.dtype(dtype)]), self._ready)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[DeviceArray]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, rows: Any) -> DeviceArray:
+        return DeviceArray(self._tensor[rows], self._ready)
+
+    def __setitem__(self, rows: Any, values: Any) -> None:
+        self[rows]._write(values.use() if isinstance(values, DeviceArray) else to_tensor(values))
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: object, args: Any, kwargs: Any
+    ) -> Any:
+        if function is np.concatenate:
+            return DeviceArray(torch.cat([part.use().to(self.device) for part in args[0]]))
+        if function is np.copy:
+            return DeviceArray(self.use().clone())
+        if function in (np.empty_like, np.zeros_like):
+            make = self._tensor.new_empty if function is np.empty_like else self._tensor.new_zeros
+            return DeviceArray(make(kwargs.get("shape", self.shape)))
+        return NotImplemented
+
+    def _write(self, values: torch.Tensor) -> None:
+        with torch.inference_mode():  # in place means behind autograd's back, as in Horovod
+            self.use().data.copy_(values)
+        self.touch()
+
+
+def _numpy_dtype(tensor: torch.Tensor) -> DType:
+    if tensor.dtype not in _TO_NUMPY:
+        raise ValueError(f"Tensor type {tensor.dtype} is not supported.")
+    return _TO_NUMPY[tensor.dtype]

@@ -1,0 +1,159 @@
+"""The transport for arrays on GPUs: NCCL, on a stream and in a process group of hvrun's own."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hvrun._control.messages import Notice
+from hvrun._errors import PeerError
+from hvrun._transport import arithmetic, tcp_store
+from hvrun._transport.arithmetic import Reduction
+from hvrun._transport.base import Meeting, Transport, poll
+
+_NEVER = timedelta(days=20)  # the hub judges stalls
+_FUSED_BYTES = 64 << 20
+_OPS = {
+    arithmetic.Average: dist.ReduceOp.SUM,
+    arithmetic.Sum: dist.ReduceOp.SUM,
+    arithmetic.Min: dist.ReduceOp.MIN,
+    arithmetic.Max: dist.ReduceOp.MAX,
+    arithmetic.Product: dist.ReduceOp.PRODUCT,
+}
+
+
+def connect(staged: Transport, meeting: Meeting, device: torch.device, wanted: bool) -> Nccl | None:
+    """Return None on all members if any of them can't use NCCL, or doesn't want to."""
+    identities = staged.exchange(tcp_store.nccl_identity(device) if wanted else b"")
+    if tcp_store.suit_nccl(identities):
+        store = tcp_store.open_store(meeting.link.interface, meeting.index, staged.exchange)
+        return Nccl(_create_group(store, meeting.index, len(identities)), staged, meeting, device)
+    if all(identities):
+        text = "Some ranks share a GPU, so CUDA tensors go through host memory, and not NCCL."
+        meeting.link.send(Notice(text))
+    return None
+
+
+def _create_group(store: dist.Store, index: int, size: int) -> Any:
+    backend: Any = dist.ProcessGroupNCCL
+    options = backend.Options(is_high_priority_stream=True)
+    options._timeout = _NEVER
+    return backend(store, index, size, options)
+
+
+class Nccl:
+    def __init__(
+        self, group: Any, staged: Transport, meeting: Meeting, device: torch.device
+    ) -> None:
+        self.exchange = staged.exchange
+        self._group = group
+        self._staged = staged
+        self._size, self._index, self._check = len(meeting.ranks), meeting.index, meeting.check
+        self._device = device
+        self._library = torch.get_device_module(device)
+        self._stream = self._library.Stream(device)
+        weakref.finalize(self, group.abort)  # an orderly end would wait for the others
+
+    def allreduce(self, sources: list[Any], targets: list[Any], reduction: Reduction) -> None:
+        dtype = sources[0].dtype
+        floats = dtype.kind in "fV"
+        exact = dtype.name in ("int32", "int64") and reduction == reduction.partial
+        if not (floats or exact):
+            self._staged.allreduce(sources, targets, reduction)
+            return
+        before, after = reduction.prescale, reduction.factor(self._size)
+        if reduction.op == arithmetic.Average and dtype.itemsize == 2:  # or the sum might overflow
+            before, after = before / self._size, reduction.postscale
+        options = dist.AllreduceOptions()
+        options.reduceOp = _OPS[reduction.op]  # type: ignore[assignment]
+        with self._on_own_stream():
+            for fused, outputs in self._fuse(sources, targets):
+                _scale(fused, before)
+                self._group.allreduce([fused], options).wait()
+                _scale(fused, after)
+                _spread(fused, outputs)
+
+    def broadcast(self, buffers: list[Any], root: int) -> None:
+        with self._on_own_stream():
+            for fused, outputs in self._fuse(buffers, buffers):
+                self._broadcast(fused, root)
+                _spread(fused, outputs)
+
+    def allgather(self, source: Any, target: Any, counts: Sequence[int]) -> None:
+        with self._on_own_stream():
+            own, gathered = self._near(source), self._near(target)
+            if len(set(counts)) > 1:  # NCCL's own needs equal lengths
+                parts = gathered.split(list(counts))
+                parts[self._index].copy_(own)
+                for root, part in enumerate(parts):
+                    self._broadcast(part, root)
+            elif counts[0]:
+                self._group._allgather_base(gathered, own).wait()
+            _spread(gathered, [target])
+
+    def alltoall(self, source: Any, target: Any, counts: Sequence[Sequence[int]]) -> None:
+        sent, received = list(counts[self._index]), [row[self._index] for row in counts]
+        with self._on_own_stream():
+            output, options = self._near(target), dist.AllToAllOptions()
+            self._group.alltoall_base(output, self._near(source), received, sent, options).wait()
+            _spread(output, [target])
+
+    def _broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        if len(tensor):
+            options = dist.BroadcastOptions()
+            options.rootRank = root
+            self._group.broadcast([tensor], options).wait()
+
+    def _near(self, array: Any) -> torch.Tensor:
+        """A model may be spread over several GPUs, and the group is on one."""
+        tensor: torch.Tensor = array.use().data.to(self._device)
+        return tensor
+
+    def _fuse(self, sources: list[Any], targets: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+        """Yield tensors that may be overwritten, each with the targets of its consecutive parts."""
+        batches: list[list[int]] = []
+        room = 0
+        for which, source in enumerate(sources):
+            if length := len(source) * source.itemsize:
+                if length > room:
+                    batches.append([])
+                    room = _FUSED_BYTES
+                batches[-1].append(which)
+                room -= length
+        for batch in batches:
+            parts, outputs = [self._near(sources[i]) for i in batch], [targets[i] for i in batch]
+            if len(batch) > 1:
+                yield torch.cat(parts), outputs
+            else:
+                yield self._near(outputs[0]).copy_(parts[0]), outputs
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """Run work beside the program's own, and wait for it on the CPU, which can give up."""
+        try:
+            with torch.inference_mode(), self._library.stream(self._stream):
+                yield
+                (done := self._library.Event()).record(self._stream)
+            poll(done.query, self._check, 0)
+        except dist.DistError as error:
+            raise PeerError(f"NCCL failed: {error}") from None
+        self.exchange(b"")  # so that no member leaves while others still need its end
+
+
+def _scale(tensor: torch.Tensor, factor: float) -> None:
+    if factor != 1:
+        tensor.mul_(factor)
+
+
+def _spread(fused: torch.Tensor, targets: list[Any]) -> None:
+    outputs = [target.use().data for target in targets]
+    if outputs[0].data_ptr() != fused.data_ptr():
+        torch._foreach_copy_(outputs, fused.split([len(output) for output in outputs]))
+    for target in targets:
+        target.touch()

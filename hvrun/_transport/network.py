@@ -1,0 +1,111 @@
+"""The collectives of a transport between hosts, built from three that every library has."""
+
+from __future__ import annotations
+
+import abc
+import struct
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from hvrun._control.link import WAKE_SECONDS
+from hvrun._errors import PeerError
+from hvrun._transport import arithmetic, windows
+from hvrun._transport.arithmetic import Array, Reduction
+from hvrun._transport.base import Meeting
+from hvrun._transport.windows import cut, shares
+
+WINDOW_BYTES = 32 << 20
+_GREETING_BYTES = 512  # most messages fit, and need no second trip
+_LENGTH = struct.Struct("Q")
+_DIAGNOSIS_SECONDS = 2.0
+
+
+class Network(abc.ABC):
+    def __init__(self, meeting: Meeting) -> None:
+        self._size, self._index, self._check = len(meeting.ranks), meeting.index, meeting.check
+        # The libraries connect without a pause for `check`, so first make sure that all are here.
+        meeting.post(f"here/{meeting.link.rank}", b"")
+        for rank in meeting.ranks:
+            meeting.fetch(f"here/{rank}")
+
+    @abc.abstractmethod
+    def _sum(self, floats: Array) -> None: ...
+
+    @abc.abstractmethod
+    def _broadcast(self, window: Array, root: int) -> None: ...
+
+    @abc.abstractmethod
+    def _swap(self, source: Array, target: Array, sent: list[int], received: list[int]) -> None:
+        """Send each member so many bytes, and receive so many from it."""
+
+    def _broke(self, error: Exception) -> NoReturn:
+        # The library knows only that a connection broke. The hub can usually say why.
+        for _ in range(int(_DIAGNOSIS_SECONDS / WAKE_SECONDS)):
+            time.sleep(WAKE_SECONDS)
+            self._check()
+        raise PeerError(f"The connection to another rank broke: {error}") from None
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        greeting = (_LENGTH.pack(len(message)) + message)[:_GREETING_BYTES].ljust(_GREETING_BYTES)
+        greetings = np.empty((self._size, _GREETING_BYTES), np.uint8)
+        own = np.tile(np.frombuffer(greeting, np.uint8), self._size)
+        equal = [_GREETING_BYTES] * self._size
+        self._swap(own, greetings.reshape(-1), equal, equal)
+        lengths = [_LENGTH.unpack_from(row.data)[0] for row in greetings]
+        if max(lengths) <= _GREETING_BYTES - _LENGTH.size:
+            bodies = greetings[:, _LENGTH.size :]
+            return [body[:length].tobytes() for body, length in zip(bodies, lengths, strict=True)]
+        gathered = np.empty(sum(lengths), np.uint8)
+        self.allgather(np.frombuffer(message, np.uint8), gathered, lengths)
+        return [part.tobytes() for part in cut(gathered, lengths)]
+
+    def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
+        dtype = sources[0].dtype
+        # The libraries round half types at every hop, and let narrow averages overflow.
+        native = dtype in (np.float32, np.float64) and reduction.op <= arithmetic.Sum
+        for source, target in windows.packed(sources, targets, WINDOW_BYTES // dtype.itemsize):
+            reduction.load(source, target)
+            if native:
+                self._sum(target)
+                arithmetic.scale(target, reduction.factor(self._size), target)
+            else:
+                self._fold_by_slices(target, reduction)
+
+    def broadcast(self, buffers: list[Array], root: int) -> None:
+        for pieces, used in windows.plan(buffers, WINDOW_BYTES):
+            parts = [buffers[which][part] for which, part, _ in pieces]
+            window = np.concatenate(parts) if self._index == root else np.empty(used, np.uint8)
+            self._broadcast(window, root)
+            if self._index != root:
+                for part, (_, _, place) in zip(parts, pieces, strict=True):
+                    part[:] = window[place]
+
+    def allgather(self, source: Array, target: Array, counts: Sequence[int]) -> None:
+        self._swap_in_windows([source] * self._size, cut(target, counts), max(counts))
+
+    def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
+        incoming = cut(target, [row[self._index] for row in counts])
+        self._swap_in_windows(cut(source, counts[self._index]), incoming, max(map(max, counts)))
+
+    def _fold_by_slices(self, total: Array, reduction: Reduction) -> None:
+        lengths = shares(len(total), self._size)
+        counts = [length * total.itemsize for length in lengths]
+        parts = np.empty((self._size, lengths[self._index]), total.dtype)
+        received = [counts[self._index]] * self._size
+        self._swap(total.view(np.uint8), parts.reshape(-1).view(np.uint8), counts, received)
+        reduction.fold(list(parts), parts[0])
+        self.allgather(parts[0].view(np.uint8), total.view(np.uint8), counts)
+
+    def _swap_in_windows(self, outgoing: list[Array], incoming: list[Array], longest: int) -> None:
+        cell = WINDOW_BYTES // self._size
+        for start in range(0, longest, cell):
+            sent = [part[start : start + cell] for part in outgoing]
+            wanted = [part[start : start + cell] for part in incoming]
+            lengths = [len(part) for part in wanted]
+            received = np.empty(sum(lengths), np.uint8)
+            self._swap(np.concatenate(sent), received, [len(part) for part in sent], lengths)
+            for part, piece in zip(wanted, cut(received, lengths), strict=True):
+                part[:] = piece

@@ -1,0 +1,1 @@
+from hvrun._frontends.horovod_run import run_on_spark as run
