@@ -25,8 +25,9 @@ lint: $(DEV)/ready
 	$(DEV)/bin/lint-imports
 
 benchmark: $(DEV)/ready
-	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[benchmarks]'
 	$(DEV)/bin/python benchmarks/allreduce.py
+	$(DEV)/bin/python benchmarks/zero.py
+	$(DEV)/bin/python benchmarks/parquet.py
 
 clean:
 	rm -rf $(DEMO) $(DEV) .tox build dist *.egg-info .*_cache .hypothesis
