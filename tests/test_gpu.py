@@ -1,6 +1,7 @@
 """Tensors on a GPU. One GPU is enough, and a simulation on the CPU runs the same tests."""
 
 import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -154,6 +155,7 @@ def test_nccl_waits_for_its_inputs_and_not_for_later_work(on_ranks):
     def main():
         os.environ["NCCL_HOSTID"] = f"host {hvd.rank()}"
         assert hvd.nccl_built() > 20000
+        gc.collect()  # ending an earlier test's communicator would wait for the GPU
         values = hvd.allreduce(torch.zeros(1000, device="cuda"))
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(100_000_000)

@@ -1,6 +1,8 @@
 """Gradients that are reduced during the backward pass, as they are between hosts."""
 
+import _thread
 import json
+import threading
 import time
 
 import horovod.torch as hvd
@@ -89,3 +91,36 @@ def test_ranks_join_at_different_steps_and_train_on(on_hosts):
 
     with_buckets, without = on_hosts(main), on_hosts(main, HOROVOD_FUSION_THRESHOLD="0")
     torch.testing.assert_close(with_buckets, without, atol=1e-12, rtol=0)
+
+
+def test_a_rank_that_joins_after_a_failed_pass_adds_nothing(on_hosts):
+    def main():
+        model = network()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
+        steps(model, optimizer, [hvd.rank()], range(2))
+        if hvd.rank() == 1:
+            with model[0].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                steps(model, optimizer, [1], [2])
+        else:
+            steps(model, optimizer, [hvd.rank()], [2])
+        hvd.join()
+        return weights(model)
+
+    with_buckets, without = on_hosts(main), on_hosts(main, HOROVOD_FUSION_THRESHOLD="0")
+    torch.testing.assert_close(with_buckets, without, atol=1e-12, rtol=0)
+
+
+def test_a_deadlock_is_found_when_a_native_thread_runs_the_pass_as_on_a_gpu(on_hosts):
+    def main():
+        model = network()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
+        steps(model, optimizer, [hvd.rank()], range(2))
+        if hvd.rank():
+            with pytest.raises(hvd.HorovodInternalError, match="waiting for each other"):
+                hvd.barrier()
+            return
+        done = threading.Event()
+        _thread.start_new_thread(lambda: (model(batch(0, 0)[0]).sum().backward(), done.set()), ())
+        assert done.wait(30)
+
+    on_hosts(main)

@@ -46,6 +46,7 @@ class Bucket(Collective):
     """It reduces a copy, if all ranks have the same to offer. The result says whether it has."""
 
     kind = "bucket"
+    ahead = True
 
     def __init__(self, group: Group, name: str, gradients: dict[str, Gradient] | None) -> None:
         super().__init__(group, name)

@@ -37,6 +37,8 @@ class Collective:
     """Whether the caller's graph runs on during the wait, and so may still submit more."""
     patient = False
     """Whether a long wait is normal, and so no stall."""
+    ahead = False
+    """Whether it is started ahead of a wait for it, by a thread that can't skip that wait."""
     lockstep = False
     """Whether all ranks reach it between the same two collectives of torch.distributed."""
     finish: Callable[[Any], Any] | None = None

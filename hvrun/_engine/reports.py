@@ -50,7 +50,8 @@ def report(generation: int, groups: Sequence[Group]) -> Report:
     }
     # A framework's own thread, such as TensorFlow's or autograd's, waits on the main one's behalf.
     native_waiters = waiters.keys() - {thread.ident for thread in python_threads}
-    if native_waiters and all(each.awaited for each in pending):
+    submitted = [collective for group in groups for collective in group.pending.copy().values()]
+    if native_waiters and all(each.ahead or each in waiters.values() for each in submitted):
         free.discard(main)
     shown = next(iter(waiters.keys() - native_waiters), main)
     frame = frames.get(main if main in waiters else shown)

@@ -52,25 +52,29 @@ def zeros(shape: Sequence[int], dtype: DType) -> Any:
 
 
 class DeviceArray:
-    def __init__(self, tensor: torch.Tensor, ready: Any = None) -> None:
-        """The tensor is contiguous. Without an event, it is as the current stream leaves it."""
+    def __init__(self, tensor: torch.Tensor, base: DeviceArray | None = None) -> None:
+        """The tensor is contiguous: a view of the base's, or as the current stream leaves it."""
         self.dtype = _numpy_dtype(tensor)
         self.shape = tuple(tensor.shape)
         self.ndim, self.itemsize = tensor.ndim, tensor.itemsize
         self.device, self.kind = tensor.device, KIND
         self._tensor = tensor
         self._library = torch.get_device_module(tensor.device)
-        self._ready = ready or self._library.Event()
-        if ready is None:
-            self.touch()
+        self._ready: Any
+        self._origin: Any
+        if base is None:
+            self._ready, self._origin = self._library.Event(), self._stream()
+            self._ready.record(self._origin)
+        else:
+            self._ready, self._origin = base._ready, base._origin
 
     def use(self) -> torch.Tensor:
         """Return the tensor, for the current stream. Call `touch` after writing to it."""
-        self._library.current_stream(self.device).wait_event(self._ready)
+        self._stream().wait_event(self._ready)
         return self._tensor
 
     def touch(self) -> None:
-        self._ready.record(self._library.current_stream(self.device))
+        self._ready.record(self._stream())
 
     def settle(self) -> torch.Tensor:
         """Return the tensor, once it is fit for any stream."""
@@ -103,13 +107,13 @@ class DeviceArray:
     def reshape(self, shape: int | Sequence[int]) -> DeviceArray:
         # A contiguous tensor of one element or none may have any stride, which `view` minds.
         flat = self._tensor.as_strided((self._tensor.numel(),), (1,))
-        return DeviceArray(flat if shape == -1 else flat.view(shape), self._ready)
+        return DeviceArray(flat if shape == -1 else flat.view(shape), self)
 
     def ravel(self) -> DeviceArray:
         return self.reshape(-1)
 
     def view(self, dtype: Any) -> DeviceArray:
-        return DeviceArray(self._tensor.view(_TO_TORCH[np.dtype(dtype)]), self._ready)
+        return DeviceArray(self._tensor.view(_TO_TORCH[np.dtype(dtype)]), self)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -118,7 +122,7 @@ class DeviceArray:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, rows: Any) -> DeviceArray:
-        return DeviceArray(self._tensor[rows], self._ready)
+        return DeviceArray(self._tensor[rows], self)
 
     def __setitem__(self, rows: Any, values: Any) -> None:
         self[rows]._write(values.use() if isinstance(values, DeviceArray) else to_tensor(values))
@@ -132,8 +136,15 @@ class DeviceArray:
             return DeviceArray(self.use().clone())
         if function in (np.empty_like, np.zeros_like):
             make = self._tensor.new_empty if function is np.empty_like else self._tensor.new_zeros
-            return DeviceArray(make(kwargs.get("shape", self.shape)))
+            fresh = DeviceArray(make(kwargs.get("shape", self.shape)))
+            if self._tensor.is_cuda and fresh._origin != self._origin:  # made by another thread
+                fresh._tensor.record_stream(self._origin)
+                fresh._origin = self._origin
+            return fresh
         return NotImplemented
+
+    def _stream(self) -> Any:
+        return self._library.current_stream(self.device)
 
     def _write(self, values: torch.Tensor) -> None:
         with torch.inference_mode():  # in place means behind autograd's back, as in Horovod

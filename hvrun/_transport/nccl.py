@@ -58,7 +58,7 @@ class Nccl:
         self._device = device
         self._library = torch.get_device_module(device)
         self._stream = self._library.Stream(device)
-        weakref.finalize(self, group.abort)  # an orderly end would wait for the others
+        self._abort = weakref.finalize(self, group.abort)  # an orderly end would wait for others
 
     def allreduce(self, sources: list[Any], targets: list[Any], reduction: Reduction) -> None:
         dtype = sources[0].dtype
@@ -136,13 +136,19 @@ class Nccl:
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
         """Run work beside the program's own, and wait for it on the CPU, which can give up."""
-        try:
-            with torch.inference_mode(), self._library.stream(self._stream):
-                yield
-                (done := self._library.Event()).record(self._stream)
-            poll(done.query, self._check, 0)
-        except dist.DistError as error:
-            raise PeerError(f"NCCL failed: {error}") from None
+        # Leaving a stream on a thread whose device is another would create a context on that one.
+        on_gpu = self._device.type == "cuda"
+        with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+            try:
+                with torch.inference_mode(), self._library.stream(self._stream):
+                    yield
+                    (done := self._library.Event()).record(self._stream)
+                poll(done.query, self._check, 0)
+            except BaseException as error:
+                self._abort()  # or its kernel would spin on, and block whatever waits for the GPU
+                if isinstance(error, dist.DistError):
+                    raise PeerError(f"NCCL failed: {error}") from None
+                raise
         self.exchange(b"")  # so that no member leaves while others still need its end
 
 

@@ -19,9 +19,11 @@ from hvrun._engine.group import Group
 from hvrun._errors import PeerError
 from hvrun._transport import device_array
 from hvrun.torch._bridge import bridge
+from hvrun.torch._compression import Compression
 from hvrun.torch._slots import Slot
 
 _MOST_PLANS = 3
+_STATELESS = (Compression.none, Compression.fp16)  # a bucket may have them compress twice
 
 
 class Overlap:
@@ -50,6 +52,8 @@ class Overlap:
         if key not in self._arrived and (number := self._bucket_of.get(key)) is not None:
             self._missing[number] -= 1
             self._complete = None if self._missing[number] else number
+            if (grad := slot.grad) is not None and grad.is_cuda:
+                self._streams.add(torch.cuda.current_stream(grad.device))
         self._arrived[key] = slot
 
     def finish(self, slots: Mapping[str, Slot], note: str) -> tuple[list[Bucket], bool, Plan]:
@@ -78,12 +82,16 @@ class Overlap:
     def _begin(self) -> None:
         self._arrived: dict[str, Slot] = {}
         self._repeated: set[str] = set()
+        self._streams: set[torch.cuda.Stream] = set()  # on which autograd has computed them
         self._missing = [len(keys) for keys in self._plan]
         self._complete = None
         self._started: dict[int, Bucket] = {}
         self._copied: dict[str, tuple[weakref.ref[torch.Tensor], int, int]] = {}
 
     def _start(self, number: int, slots: Mapping[str, Slot]) -> None:
+        for stream in self._streams:
+            if (own := torch.cuda.current_stream(stream.device)) != stream:
+                own.wait_stream(stream)
         keys = self._plan[number]
         grads = {key: slots[key].grad if key in slots else None for key in keys}
         present = {key: grad for key, grad in grads.items() if grad is not None}
@@ -108,6 +116,7 @@ class Overlap:
             key: (grad, slot.packing)
             for key, slot in self._arrived.items()
             if (grad := slot.grad) is not None and not grad.is_sparse and key not in self._repeated
+            if slot.packing.compression in _STATELESS
         }
         # On one host's CPUs, the reduction would only take cores from the backward pass.
         on_gpu = any(bridge.device(grad) == device_array.KIND for grad, _ in grads.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -17,14 +18,16 @@ class PassEnd(Generic[_T]):
         """`action` gets the items that were noted during the pass."""
         self._action = action
         self._noted: set[_T] = set()
+        self._lock = threading.Lock()
         self._queued: Callable[[], object] = lambda: None
         self._end_eagerly = torch.compiler.disable(self._end)
 
     def note(self, item: _T) -> bool:
         """Return whether this is the first in its pass."""
-        first = self._queued() is None
-        self._noted.add(item)
-        self._queue()
+        with self._lock:  # autograd has a thread for each device
+            first = self._queued() is None
+            self._noted.add(item)
+            self._queue()
         return first
 
     def _queue(self) -> None:

@@ -5,6 +5,7 @@ They travel together, so the ranks needn't agree on which optimizers a backward 
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -45,6 +46,7 @@ class Pool:
         self._names: Counter[str] = Counter()
         self._steps: Counter[int] = Counter()  # by joins so far, after each of which ranks differ
         self._overlap: Overlap | None = None
+        self._noticing = threading.Lock()  # autograd has a thread for each device
 
     @classmethod
     def of(cls, group: Group) -> Pool:
@@ -66,9 +68,10 @@ class Pool:
 
     def notice(self, slot: Slot, due: bool) -> None:
         """Autograd has added to a gradient. `due` says that this pass will end with a reduction."""
-        self.unreduced[slot] = None
-        if due:
-            self._current_overlap().arrive(self._keys[slot], slot)
+        with self._noticing:
+            self.unreduced[slot] = None
+            if due:
+                self._current_overlap().arrive(self._keys[slot], slot)
 
     def reduce(self, more: Iterable[Slot] = (), late: bool = False) -> None:
         slots = {self._keys[s]: s for s in (*self.unreduced, *more) if s.grad is not None}
@@ -96,7 +99,9 @@ class Pool:
             remark = _Remark(bool(self.unreduced), late, checksum, stale, plan)
             collective = submit(own, tuple(remark))
             remarks = {member: _Remark(*each) for member, each in collective.remarks.items()}
-            if stale := any(remark.stale for remark in remarks.values()):
+            # A rank that has joined since it filled a bucket has disowned those gradients.
+            disowned = bool(buckets) and len(remarks) < self.group.size
+            if stale := disowned or any(remark.stale for remark in remarks.values()):
                 submit({key: slots[key].pack() for key in ahead if key in slots}, None)
             else:
                 results.update(item for bucket in buckets for item in bucket.unload().items())

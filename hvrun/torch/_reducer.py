@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 
 import torch
@@ -119,9 +118,13 @@ class Reducer:
         return sum(slot.parameter._version for slot in self._slots if slot.is_alive)
 
 
-@functools.cache
 def _pass_end() -> PassEnd[Reducer]:
-    return PassEnd(_reduce_what_is_due)
+    """There is one per `init`, since a failed pass leaves its reducers noted."""
+    shared = runtime.current().shared
+    if __name__ not in shared:
+        shared.setdefault(__name__, PassEnd(_reduce_what_is_due))
+    pass_end: PassEnd[Reducer] = shared[__name__]
+    return pass_end
 
 
 def _reduce_what_is_due(reducers: set[Reducer]) -> None:
