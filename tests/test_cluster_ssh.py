@@ -64,13 +64,18 @@ def test_two_and_one_ranks_train_what_one_process_would(launch):
     ]
 
 
-def test_mpirun_across_hosts(launch):
-    arguments = ["--mpi", "-np", "3", "-H", "head:1,alpha:2", sys.executable, trainer.__file__]
-    assert places(finish(launch(*arguments))) == [
+def test_mpirun_across_hosts(launch, tmp_path):
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\n[ "$(hostname)" = alpha ] && touch "$0.used" && exec {sys.executable} "$@"'
+    )
+    python.chmod(0o700)
+    arguments = ["--mpi", "-np", "3", "-H", "head:1,alpha:2", "--remote-python", python]
+    assert places(finish(launch(*arguments, sys.executable, trainer.__file__))) == [
         ["head", 0, 2, True, "br0"],
         ["alpha", 0, 2, True, "ens5"],
         ["alpha", 1, 1, True, "ens5"],
     ]
+    assert python.with_suffix(".used").exists()
 
 
 def test_arguments_variables_and_the_folder_arrive_as_typed(launch, cluster):
@@ -126,10 +131,8 @@ def test_a_function_brings_its_modules_to_a_host_without_hvrun(cluster):
         (["-H", "alpha:1,absent:1"], r"on absent: ssh failed(.|\n)*No route to host"),
         (["-H", "alpha:1,absent:1", "--mpi"], r"start anything on absent(.|\n)*No route to host"),
         (["-H", "alpha:2", "-p", "23"], r"on alpha: ssh failed(.|\n)*Connection refused"),
-        (
-            ["-H", "beta:2", "--remote-python", "/no/python"],
-            "on beta: it has no interpreter /no/py",
-        ),
+        (["-H", "beta:2", "--remote-python", "/no/python"], "on beta: it could not run /no/py"),
+        (["-H", "alpha:1,beta:1", "--mpi"], r"on beta, which needs Python and hvrun(.|\n)*_entry"),
         (["-H", "alpha:1,beta:1", "--network-interfaces", "br0,ens5"], "beta has no network inter"),
         (["-H", "alpha:2", "--network-interface", "docker0"], r"alpha can't reach.*\n *172.17.0.1"),
     ],

@@ -269,7 +269,7 @@ def test_hosts_whose_ranks_alternate_as_a_cyclic_mpirun_places_them(on_ranks):
             hvd.init()
         rank = hvd.rank()
         assert hvd.local_rank() == rank // 2
-        assert hvd.allgather([rank] * rank).tolist() == [1, 2, 2, 3, 3, 3]
+        assert hvd.allgather(np.full(rank, rank)).tolist() == [1, 2, 2, 3, 3, 3]
         assert [hvd.broadcast(rank, root) for root in range(4)] == [0, 1, 2, 3]
         assert hvd.allreduce(10**rank, op=hvd.Sum) == 1111
 

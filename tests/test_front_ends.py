@@ -80,6 +80,15 @@ def test_a_script_gets_its_arguments_and_its_failure_is_raised(tmp_path, capfd):
         TorchDistributor(0)
 
 
+def test_a_scripts_threads_and_exit_handlers_run_to_their_end(tmp_path, capfd):
+    (script := tmp_path / "train.py").write_text(
+        "import atexit, threading\natexit.register(print, 'closed')\n"
+        "threading.Timer(4, print, ['uploaded']).start()"
+    )
+    TorchDistributor(use_gpu=False).run(script)
+    assert capfd.readouterr().out.endswith("uploaded\nclosed\n")
+
+
 def test_deepspeeds_flags_follow_the_users(tmp_path, capfd):
     def main():
         with open(sys.argv[-1]) as file:

@@ -49,6 +49,18 @@ def test_the_same_script_trains_under_every_launcher(launcher, tmp_path):
     assert [place[1:4] for place in places] == [[rank, 1, launcher == "mpirun"] for rank in (0, 1)]
 
 
+@pytest.mark.parametrize("launcher", [MPIRUN, HVRUN], ids=["mpirun", "hvrun"])
+def test_a_process_that_a_rank_starts_gets_the_ranks_shard(launcher):
+    worker = "import hvrun; print(hvrun.shard([5, 6, 7, 8]))"
+    code = f"""if True:
+        import subprocess, sys, hvrun.numpy as hvd
+        hvd.init()
+        parts = hvd.allgather_object(subprocess.check_output([sys.executable, "-c", "{worker}"]))
+        print(parts)
+    """
+    assert r"[b'[5, 6]\n', b'[7, 8]\n']" in run(*launcher, 2, sys.executable, "-c", code)
+
+
 def test_a_batch_script_without_srun_is_one_rank(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")
     monkeypatch.setenv("SLURM_PROCID", "0")

@@ -36,19 +36,23 @@ def test_a_failure_lists_what_was_tried():
 
 
 @pytest.mark.parametrize(
-    ("addresses", "visible", "own"),
+    ("addresses", "shown", "own"),
     [
-        ("2,3", None, ("2", "3")),
-        ("1", "0,1,2,3", ("1",)),
-        ("0", "GPU-a,GPU-b", ("GPU-a",)),
-        ("1", "4,5", ("5",)),
-        ("3", "0", ("0",)),
-        ("", "0,1", ()),
+        ("2 3", "", "2 3"),
+        ("1", "0 1 2 3", "1"),
+        ("0", "GPU-a GPU-b", "GPU-a"),
+        ("1", "4 5", "5"),
+        ("3", "0", "0"),
+        ("", "0 1", ""),
     ],
 )
-def test_sparks_addresses_become_cudas(addresses, visible, own):
-    environ = {gpus.TASK_VARIABLE: addresses} | ({gpus.VISIBLE: visible} if visible else {})
-    assert gpus.of_task(environ) == own
+def test_sparks_addresses_become_cudas(addresses, shown, own):
+    assert gpus.resolve(addresses.split(), shown.split()) == tuple(own.split())
+
+
+@pytest.mark.parametrize("addresses", ["01", "12"], ids=["places", "names"])
+def test_the_tasks_of_a_host_read_their_addresses_alike(addresses):
+    assert [gpus.resolve([each], ["1", "2"], addresses) for each in addresses] == [("1",), ("2",)]
 
 
 def test_a_task_with_several_gpus_has_its_first_at_its_local_rank():

@@ -36,7 +36,9 @@ def main() -> int:
 
         print(check_build.report())
         return 0
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         _launch(arguments)
     except (RankError, ValueError, OSError) as error:

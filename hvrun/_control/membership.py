@@ -13,14 +13,28 @@ from hvrun._control.ticket import Ticket
 TICKET_VARIABLE = "_HVRUN_TICKET"
 """The path of a file in the agent's memory, which any wrapper of the program passes on."""
 
+_PLACE_VARIABLE = "_HVRUN_PLACE"
 _joining = threading.Lock()
 
 
 def find() -> link.Link | None:
     """Return this rank's link, making it at the first call. None means that there is no job."""
     with _joining:
-        link.current = link.current or _join()
+        if not link.current:
+            _adopt(_join())
         return link.current
+
+
+def place() -> tuple[int, int] | None:
+    """Return the rank and the job's size, in a rank and in any process that a rank has started."""
+    if not link.current:
+        if TICKET_VARIABLE in os.environ:  # a child that connected would take the rank's link
+            return int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
+        if _PLACE_VARIABLE in os.environ:
+            rank, size = os.environ[_PLACE_VARIABLE].split()
+            return int(rank), int(size)
+    own = find()
+    return (own.rank, len(own.hosts)) if own else None
 
 
 def narrow(comm: Any) -> None:
@@ -37,12 +51,18 @@ def narrow(comm: Any) -> None:
             comm = world.Create_group(world.group.Incl(comm))
         if mpi_world.members(comm) != list(range(world.size)):
             os.environ.pop(TICKET_VARIABLE, None)
-            link.current = foreign.join_communicator(comm)
+            _adopt(foreign.join_communicator(comm))
 
 
 def is_rank() -> bool:
     """Return whether hvrun's launcher started this process, without connecting to it."""
     return bool(link.current or TICKET_VARIABLE in os.environ)
+
+
+def _adopt(own: link.Link | None) -> None:
+    if own:
+        link.current = own
+        os.environ[_PLACE_VARIABLE] = f"{own.rank} {len(own.hosts)}"
 
 
 def _join() -> link.Link | None:

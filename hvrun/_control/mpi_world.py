@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import importlib.util
+import os
 import re
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ chosen: Any = None
 """The communicator that the program has made the job's, in place of MPI's world."""
 abandoned: list[object] = []
 """Requests that will never complete, with the buffers that MPI may still write to."""
+_pid = os.getpid()
 
 
 def is_installed() -> bool:
@@ -53,9 +55,9 @@ def unlink_segments() -> None:
 
 @atexit.register  # on import, so that it runs after the engine has said that this rank is leaving
 def _finalize() -> None:
-    """This waits for all ranks, which one that has failed must not do."""
+    """This waits for all ranks, which one that has failed must not do, nor its fork."""
     if "mpi4py.MPI" in sys.modules and sys.modules["mpi4py"].rc.finalize is False:
         mpi = load()
-        failed = abandoned or hasattr(sys, "last_value")
+        failed = abandoned or hasattr(sys, "last_value") or os.getpid() != _pid
         if mpi.Is_initialized() and not (failed or mpi.Is_finalized()):
             mpi.Finalize()

@@ -56,6 +56,10 @@ class Switchboard:
             self._channels[peer] = channel
         return peer, message
 
+    def is_behind(self) -> bool:
+        """Return whether messages may have been waiting for long."""
+        return self._events.qsize() > _QUEUE_LENGTH // 2
+
     def send(self, peer: Peer, message: object) -> None:
         """Send now, or as soon as the peer has connected."""
         if peer not in self._channels:

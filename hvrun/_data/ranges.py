@@ -37,6 +37,6 @@ def all_shares(size: int, exact: bool) -> list[Share]:
 
 
 def own_share(exact: bool) -> Share | None:
-    """Return this process's share, if it is a rank."""
-    link = membership.find()
-    return Share(link.rank, len(link.hosts), exact) if link else None
+    """Return this process's share, if it is a rank or a worker of one."""
+    place = membership.place()
+    return Share(*place, exact) if place else None

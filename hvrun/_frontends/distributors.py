@@ -110,7 +110,7 @@ def _driver_gpus() -> list[str]:
         addresses = [visible[i] if visible else str(i) for i in range(torch.cuda.device_count())]
     if not addresses:
         raise RuntimeError("use_gpu is on, and the driver has no GPU. Turn it off to use the CPU.")
-    return list(gpus.resolve(addresses, os.environ))
+    return list(gpus.resolve(addresses, gpus.visible(os.environ)))
 
 
 def _gpus_per_task(processes: int) -> int:

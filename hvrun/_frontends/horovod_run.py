@@ -82,7 +82,7 @@ def run_on_spark(
     env: Mapping[str, str] | None = None,
     stdout: TextIO | None = None,
     stderr: TextIO | None = None,
-    verbose: int = 1,
+    verbose: int | None = 1,
     nics: Iterable[str] | str | None = None,
     prefix_output_with_timestamp: bool = False,
     executable: str | None = None,
@@ -101,7 +101,7 @@ def run_on_spark(
     backend = choice.on_spark(num_proc or 0, settings, 1, executable or "", extra_mpi_args or "")
     display = logs.Display(
         logs.horovod_prefix(backend.under_mpi, prefix_output_with_timestamp),
-        announce=verbose > 1,
+        announce=(verbose or 0) > 1,
         files={"stdout": stdout, "stderr": stderr},
     )
     return supervisor.run(job.Job(call, variables, settings, display, all_results=True), backend)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -46,3 +48,6 @@ def run_script(path: str, *arguments: str) -> None:
     except SystemExit as exit:
         if exit.code:
             raise
+    # The script's threads and exit handlers are part of its work, which may take any time.
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()

@@ -81,6 +81,7 @@ class _Agent:
             python=host.python_version(),
             executable=sys.executable,
             gpus=gpus.of_task(os.environ),
+            visible=gpus.visible(os.environ),
             torch_port=self._reserve_port(),
             probe_port=self._reserve_port(),
         )
@@ -148,7 +149,7 @@ class _Agent:
         for rank in order.variables:
             try:
                 pid, pipes = spawner.spawn(rank)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 self._send(Unstartable(rank, str(error)))
                 continue
             self._ranks[pid] = rank

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from hvrun._control.channel import Address
-from hvrun._control.network import Interface
+from hvrun._control.network import Interface, is_loopback
 from hvrun._control.placement import Placement
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
@@ -43,7 +43,9 @@ def thread_counts(cores: int, local_size: int, chosen: Mapping[str, str]) -> dic
 
 def networking(interface: Interface, under_mpi: bool) -> dict[str, str]:
     """Return the variables that keep each library to the job's interface."""
-    names = _INTERFACES + _MPI_INTERFACES * under_mpi
+    names: tuple[str, ...] = _INTERFACES + _MPI_INTERFACES * under_mpi
+    if under_mpi and is_loopback(interface.address):  # elsewhere this would rule out InfiniBand
+        names += ("UCX_NET_DEVICES",)
     return dict.fromkeys(names if interface.name else (), interface.name)
 
 
@@ -72,6 +74,8 @@ def identity(
         "WORLD_SIZE": placement.size,
         "LOCAL_RANK": placement.local_rank,
         "LOCAL_WORLD_SIZE": placement.local_size,
+        "ROLE_RANK": placement.rank,
+        "ROLE_WORLD_SIZE": placement.size,
         "GROUP_RANK": node[0],
         "NODE_RANK": node[0],
         "GROUP_WORLD_SIZE": node[1],

@@ -10,20 +10,26 @@ TASK_VARIABLE = "_HVRUN_GPUS"
 """Spark's addresses of the task's GPUs."""
 
 
-def of_task(environ: Mapping[str, str]) -> tuple[str, ...]:
-    return resolve(_split(environ.get(TASK_VARIABLE, "")), environ)
+def of_task(environ: Mapping[str, str]) -> list[str]:
+    return _split(environ.get(TASK_VARIABLE, ""))
 
 
 def visible(environ: Mapping[str, str]) -> list[str]:
     return _split(environ.get(VISIBLE, ""))
 
 
-def resolve(addresses: Sequence[str], environ: Mapping[str, str]) -> tuple[str, ...]:
-    """Return what CUDA calls the GPUs that Spark knows by these addresses."""
-    shown = visible(environ)
-    if set(addresses) <= set(shown):
+def resolve(
+    addresses: Sequence[str], shown: Sequence[str], beside: Sequence[str] = ()
+) -> tuple[str, ...]:
+    """Return what CUDA calls the GPUs that Spark knows by these addresses.
+
+    An address may be one of the names that the task is shown, or a place among them. The addresses
+    of the tasks `beside` it, which are shown the same, must be read in the same way.
+    """
+    together = {*addresses, *beside}
+    if together <= set(shown):
         return tuple(addresses)
-    if all(address.isdigit() and int(address) < len(shown) for address in addresses):
+    if all(address.isdigit() and int(address) < len(shown) for address in together):
         return tuple(shown[int(address)] for address in addresses)
     # A cluster manager has narrowed the task down already, by names of its own.
     return tuple(shown if len(shown) == len(addresses) else addresses)

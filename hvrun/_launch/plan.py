@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from hvrun._control import host, network
@@ -37,7 +37,8 @@ class Plan:
         self._parts = parts
         self._backend = backend
         self._name = name
-        host_of = _name_hosts(agents, backend.names, job.own_nodes)
+        self._devices = _resolve_gpus(agents)
+        host_of = _name_hosts(agents, backend.names, self._devices, job.own_nodes)
         self._nodes = {each: index for index, each in enumerate(dict.fromkeys(host_of))}
         if not backend.under_mpi:  # which has numbered them
             ordered = sorted(agents, key=lambda agent: self._nodes[host_of[agent.index]])
@@ -138,7 +139,7 @@ class Plan:
 
     def _gpus(self, name: str) -> dict[str, str]:
         pairs = zip(self.hosts, self.agents, strict=True)
-        tasks = {agent.index: agent.gpus for each, agent in pairs if each == name}
+        tasks = {agent.index: self._devices[agent.index] for each, agent in pairs if each == name}
         listed = gpus.in_local_rank_order(list(tasks.values()))
         return {gpus.VISIBLE: listed} if listed else {}
 
@@ -156,7 +157,19 @@ class Plan:
         return self.hosts[rank], (self._interfaces[other.index].address, other.probe_port)
 
 
-def _name_hosts(agents: Sequence[AgentHello], given: Sequence[str], own_nodes: bool) -> list[str]:
+def _resolve_gpus(agents: Sequence[AgentHello]) -> list[tuple[str, ...]]:
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for agent in agents:
+        alike[(agent.station.host, *agent.visible)] += agent.gpus
+    return [gpus.resolve(a.gpus, a.visible, alike[(a.station.host, *a.visible)]) for a in agents]
+
+
+def _name_hosts(
+    agents: Sequence[AgentHello],
+    given: Sequence[str],
+    devices: Sequence[tuple[str, ...]],
+    own_nodes: bool,
+) -> list[str]:
     """Return a name for each agent, which is equal for those that count as one host."""
     names: dict[Hashable, str] = {}
     users: Counter[Hashable] = Counter()
@@ -165,8 +178,9 @@ def _name_hosts(agents: Sequence[AgentHello], given: Sequence[str], own_nodes: b
     for agent in agents:
         name, machine = given[agent.index] if given else agent.station.hostname, agent.station.host
         # CUDA lists no GPU twice, so tasks that share one can't be in the same list.
-        turn = users[machine, agent.gpus[:1]] if agent.gpus else 0
-        users[machine, agent.gpus[:1]] += 1
+        first = devices[agent.index][:1]
+        turn = users[machine, first] if first else 0
+        users[machine, first] += 1
         key = agent.index if own_nodes else (name, machine, turn)
         if key not in names:
             repeats[name] += 1

@@ -15,7 +15,8 @@ class AgentHello:
     cores: int
     python: str  # its version, such as 3.11
     executable: str
-    gpus: tuple[str, ...]  # that Spark has given its task
+    gpus: list[str]  # that Spark has given its task
+    visible: list[str]  # the GPUs that its environment shows
     torch_port: int  # kept free, for torch.distributed
     probe_port: int  # kept free, for other agents to knock at
 

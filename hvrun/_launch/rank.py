@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from hvrun import _aliases
-from hvrun._control import membership
+from hvrun._control import membership, mpi_world
 from hvrun._errors import PeerError
 from hvrun._launch import adaptations, payload
 from hvrun._launch.protocol import Call, Raised, Returned
@@ -49,6 +49,7 @@ def main() -> None:
         outcome = _describe(error, definitions)
         print(outcome.traceback, end="", file=sys.__stderr__)
 
+    mpi_world.unlink_segments()  # of an MPI that an installed Horovod or the user has started
     signal.signal(signal.SIGTERM, _exit_without_waiting)
     atexit.register(signal.signal, signal.SIGTERM, signal.SIG_DFL)  # so no handler runs twice
     own_link.send(outcome)

@@ -179,10 +179,10 @@ class _Supervisor:
         now = time.monotonic()
         if now - self._last_tick < _TICK_SECONDS:
             return
-        # Time that the driver spent suspended or blocked says nothing about the agents.
+        # Time that the driver spent suspended, blocked or behind says nothing about the agents.
         elapsed, self._last_tick = min(now - self._last_tick, 1.0), now
         patience = self._job.settings.host_timeout
-        for index in list(self._silence):
+        for index in [] if self._board.is_behind() else list(self._silence):
             self._silence[index] += elapsed
             if self._silence[index] > patience:
                 self._lose_agent(index, f"was lost: its host was silent for {patience:g} s.")

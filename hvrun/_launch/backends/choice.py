@@ -25,7 +25,7 @@ def on_hosts(
         return DirectBackend(hosts, settings, ssh, python)
     from hvrun._launch.backends.mpirun import MpirunBackend
 
-    return MpirunBackend(hosts, settings, ssh, python, shlex.split(mpi_args))
+    return MpirunBackend(hosts, settings, ssh, python, _words(mpi_args))
 
 
 def on_spark(
@@ -41,5 +41,14 @@ def on_spark(
     backend = cls(tasks, per_task, settings, python)
     spark_session.refuse_under_ssl()
     if settings.transport == "mpi":
-        return SparkMpiBackend(backend, settings, shlex.split(mpi_args))
+        return SparkMpiBackend(backend, settings, _words(mpi_args))
     return backend
+
+
+def _words(mpi_args: str) -> list[str]:
+    try:
+        return shlex.split(mpi_args)
+    except ValueError as error:
+        raise ValueError(
+            f"mpirun's arguments {mpi_args.strip()!r} are not valid: {error}."
+        ) from None

@@ -49,7 +49,7 @@ class DirectBackend(Backend):
                 argv, stdin = _entry.command(_entry.AGENT, self._python), own
             else:
                 # Only this passes through the remote shell. All else arrives as data.
-                line = f"exec {shlex.quote(self._remote_python)} -I -"
+                line = shlex.join(["exec", *_libraries(), self._remote_python, "-I", "-"])
                 argv, stdin = [*self._ssh.command(), name, line], _program(hvrun_zip, own)
             self._starters.append(starter.Starter(argv, stdin))
 
@@ -76,14 +76,20 @@ class DirectBackend(Backend):
             return "ssh failed. It must be able to log in there without asking anything."
         if status in _NOT_EXECUTABLE:
             return (
-                f"it has no interpreter {self._remote_python}. "
-                "Name one with --remote-python or HVRUN_REMOTE_PYTHON."
+                f"it could not run {self._remote_python}. "
+                "Name an interpreter with --remote-python or HVRUN_REMOTE_PYTHON."
             )
         return f"{self._remote_python} exited with {status}."
 
     def _error(self, index: int, reason: str) -> RankError:
         lead = f"No rank could be started on {self._targets[index]}"
         return RankError(f"{lead}: {reason}\n{self.output(index)}".strip())
+
+
+def _libraries() -> list[str]:
+    """A Python from an environment module can't start without the module's libraries."""
+    path = os.environ.get("LD_LIBRARY_PATH")
+    return ["env", f"LD_LIBRARY_PATH={path}"] if path else []
 
 
 def _program(hvrun_zip: bytes, ticket: bytes) -> bytes:

@@ -23,6 +23,8 @@ from hvrun._launch.hosts import Host
 from hvrun._settings import Settings
 
 _LEAVING_SECONDS = 2.0
+_REMOTE = "_HVRUN_REMOTE"
+_EITHER_PYTHON = f'[ "${_REMOTE}" ] && exec "$0" -m hvrun._entry {_entry.AGENT}; exec "$@"'
 
 
 def find() -> str | None:
@@ -87,7 +89,7 @@ class Mpirun:
         """For while agents are still expected."""
         assert self.process
         if self._failed.exists() and (names := self._failed.read_text().split()):
-            reason = f"could not start anything on {', '.join(names)}"
+            reason = f"could not start anything on {', '.join(names)}, which needs Python and hvrun"
         elif (status := self.process.status()) is not None:
             reason = f"exited with {status}"
         elif waited > self._timeout:
@@ -121,15 +123,22 @@ class MpirunBackend(Backend):
         self._command = _entry.command(_entry.AGENT, python)
         if self._remote:
             self.hosts = network.offer(network.interfaces(), settings.interfaces)
-            if settings.remote_python:  # and so hvrun is not where it is here
-                self._command = [settings.remote_python, "-m", "hvrun._entry", _entry.AGENT]
+        self._trial = [self._command[0], "-c", f"open({_entry.__file__!r})"]
+        if python := settings.remote_python:  # and so hvrun is not where it is here
+            self._trial = [python, "-c", "import hvrun"]
+            self._command = ["/bin/sh", "-c", _EITHER_PYTHON, python, *self._command]
         self._ssh = remote
         self._running = False
 
     def start(self, ticket: Ticket) -> None:
         hosts = [h if h.name in self._remote else Host("localhost", h.slots) for h in self._listed]
         own = self.hosts[0] if len(self.hosts) == 1 else network.route_to(self._remote[0])
-        shell = f'{shlex.join(self._ssh.command())} "$@"'
+        login, trial = shlex.join(self._ssh.command()), shlex.quote(shlex.join(self._trial))
+        # mpirun names no host that lacks the command, and may wait for it, so try that first.
+        shell = (
+            f'host=$1; shift; {login} "$host" {trial} < /dev/null'
+            f' && {login} "$host" "export {_REMOTE}=1;" "$@"'
+        )
         exported = environment.exported(os.environ)
         self._mpirun.start(hosts, self._command, ticket, exported, shell, own)
 

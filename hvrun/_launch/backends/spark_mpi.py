@@ -69,11 +69,12 @@ class SparkMpiBackend(Backend):
             except Exception as error:
                 self._error = error
 
-        self._thread = threading.Thread(target=hold_slots, name="hvrun-slots", daemon=True)
+        self._thread = self._tasks.thread(hold_slots)
         self._thread.start()
 
     def amend(self, hello: AgentHello) -> AgentHello:
-        return dataclasses.replace(hello, gpus=self._holders[hello.index].gpus)
+        holder = self._holders[hello.index]
+        return dataclasses.replace(hello, gpus=holder.gpus, visible=holder.visible)
 
     def check(self, absent: Set[int], waited: float) -> None:
         if self._error:
@@ -99,7 +100,12 @@ class SparkMpiBackend(Backend):
             record = f'host=$1; shift; printf %s "$*" > {note}~ && mv {note}~ {note}'
             self._mpirun.start(
                 hosts=[Host(name, len(team)) for name, team in teams.items()],
-                command=["/bin/sh", "-c", _AGENT, *_entry.command(_entry.AGENT)],
+                command=[
+                    "/bin/sh",
+                    "-c",
+                    _AGENT,
+                    *_entry.command(_entry.AGENT, self._tasks.python),
+                ],
                 ticket=ticket,
                 exported={k: v for k, v in os.environ.items() if k.startswith(_FOR_MPI)},
                 remote_shell=f"{record} && {_OUTLAST_MPIRUN}",

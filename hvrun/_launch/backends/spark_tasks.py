@@ -42,7 +42,7 @@ class TaskBackend(Backend):
         self.tag = f"hvrun-{uuid.uuid4()}"
         self.frames: list[tuple[Any, Cut]] = []
         self._timeout = timeout
-        self._python = python
+        self.python = python
         self._next_notice = min(_FIRST_NOTICE_SECONDS, timeout / 2)
         self._submitter: threading.Thread | None = None
         self._running = False
@@ -72,7 +72,7 @@ class TaskBackend(Backend):
 
     def start(self, ticket: Ticket) -> None:
         tickets = [ticket.numbered(index).encode() for index in range(len(self.slots))]
-        task = _make_task(tickets, self._python, list(self.driver_gpus), self.slots[0])
+        task = _make_task(tickets, self.python, list(self.driver_gpus), self.slots[0])
 
         def submit() -> None:
             try:
