@@ -254,7 +254,7 @@ def test_a_missing_remote_interpreter_is_named_and_can_be_set(tmp_path):
     env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     arguments = ["-np", 1, "-H", f"{ELSEWHERE}:1", "--network-interface", "lo"]
     error = run(*arguments, "true", status=1, env=env).stderr
-    assert f"on {ELSEWHERE}: it has no interpreter {sys.executable}" in error
+    assert f"on {ELSEWHERE}: it could not run {sys.executable}" in error
     done = run(*arguments, "--remote-python", tmp_path / "python", "echo", "hi", env=env)
     assert done.stdout == "[0]<stdout>:hi\n"
 

@@ -189,12 +189,16 @@ class _Supervisor:
         self._hub.tick()
         self._logs.tick()
         if self._deadline == math.inf:
-            absent = set(range(len(self._backend.slots))) - self._hellos.keys()
-            self._backend.check(absent, now - self._began)
+            self._check_backend()
+
+    def _check_backend(self) -> None:
+        absent = set(range(len(self._backend.slots))) - self._hellos.keys()
+        self._backend.check(absent, time.monotonic() - self._began)
 
     def _lose_agent(self, index: int, what: str) -> None:
         del self._silence[index]
         if not self._started:
+            self._check_backend()  # which may have ended this agent, for another host's fault
             hostname = self._hellos[index].station.hostname
             raise RankError(f"Before it began, a rank on {hostname} {what}")
         for rank in self._plan.ranks_of(index):

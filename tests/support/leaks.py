@@ -42,7 +42,8 @@ class LeakWatch:
 
     def check(self):
         eventually(lambda: not self._snapshot() - self._accepted, 5)
-        assert not self._snapshot() - self._accepted
+        left = self._snapshot() - self._accepted
+        assert not left, left
 
     def _snapshot(self):
         threads = {thread for thread in threading.enumerate() if thread.name.startswith("hvrun")}

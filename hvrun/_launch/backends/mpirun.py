@@ -25,6 +25,11 @@ from hvrun._settings import Settings
 _LEAVING_SECONDS = 2.0
 _REMOTE = "_HVRUN_REMOTE"
 _EITHER_PYTHON = f'[ "${_REMOTE}" ] && exec "$0" -m hvrun._entry {_entry.AGENT}; exec "$@"'
+# mpirun gives this a process group of its own, and leaves it behind after a failure.
+_REMOTE_SCRIPT = """#!/bin/sh
+(read _ < "$0.alive"; kill 0) > /dev/null 2>&1 &
+({}) || {{ echo "$1" >> "$0.failed"; exit 255; }}
+"""
 
 
 def find() -> str | None:
@@ -59,9 +64,10 @@ class Mpirun:
     ) -> None:
         """`remote_shell` is a script that is given a host and a command, as ssh is."""
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvrun-"))
-        (shell := Path(folder, "remote")).write_text(
-            f'#!/bin/sh\n({remote_shell}) || {{ echo "$1" >> "$0.failed"; exit 255; }}\n'
-        )
+        (shell := Path(folder, "remote")).write_text(_REMOTE_SCRIPT.format(remote_shell))
+        os.mkfifo(alive := shell.with_suffix(".alive"))
+        self._cleanup.callback(os.close, os.open(alive, os.O_RDWR))
+        self._cleanup.callback(alive.unlink)
         shell.chmod(0o700)
         self._failed = shell.with_suffix(".failed")  # Hydra would wait for such a host for ever
         listed = ",".join(f"{name}:{slots}" for name, slots in hosts)

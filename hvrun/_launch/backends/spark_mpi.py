@@ -30,7 +30,6 @@ from hvrun._settings import Settings
 
 _HERE = "localhost"
 _FOR_MPI = ("HYDRA_", "I_MPI_", "MPIR_", "LD_LIBRARY_PATH")
-_OUTLAST_MPIRUN = "while kill -0 $PPID 2>/dev/null; do sleep 1; done"  # as ssh would
 _HOLD = "exec sleep infinity"
 # An executor has its own Python and its own copy of hvrun.
 _AGENT = f'exec "${{{spawning.PYTHON_VARIABLE}:-$0}}" "${{{spawning.ENTRY_VARIABLE}:-$2}}" "$3"'
@@ -108,7 +107,7 @@ class SparkMpiBackend(Backend):
                 ],
                 ticket=ticket,
                 exported={k: v for k, v in os.environ.items() if k.startswith(_FOR_MPI)},
-                remote_shell=f"{record} && {_OUTLAST_MPIRUN}",
+                remote_shell=f"{record} && {_HOLD}",  # as ssh would
                 own_address=next(reached, self.hosts[0]),
             )
             began = time.monotonic()

@@ -52,7 +52,7 @@ class Starter:
             self._process.wait(max(0, deadline - time.monotonic()))
 
     def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):  # its children may be left, though it is not
+        if self.status() is None:
             os.killpg(self._process.pid, number)
 
 
