@@ -3,6 +3,7 @@
 from hvrun._aliases import prefer_aliases
 from hvrun._checkpoint.checkpoints import Checkpoints
 from hvrun._control.driver_log import log_to_driver
+from hvrun._control.progress import log_metrics
 from hvrun._data.loader import ParquetLoader
 from hvrun._data.metrics import weighted_mean
 from hvrun._data.shard import shard
@@ -18,6 +19,7 @@ __all__ = [
     "ParquetLoader",
     "RankError",
     "TorchDistributor",
+    "log_metrics",
     "log_to_driver",
     "prefer_aliases",
     "shard",

@@ -4,6 +4,8 @@
 class RankError(RuntimeError):
     """A job failed. `rank` is the rank at fault, and `__cause__` its exception if it raised one."""
 
+    _by_loss = False  # of a process or host, so that another try may go better
+
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank

@@ -7,7 +7,13 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from hvrun._launch.job import Job
+    from hvrun._watch.report import Report
 
 _Result = TypeVar("_Result")
 _VERBOSITIES = ("all", "log_callback_only")
@@ -24,6 +30,7 @@ class HorovodRunner:
         engine: "builtin", the default, or "horovod" to drive an installed Horovod.
         transport: "shm", "gloo" or "mpi", in place of the best one that the ranks' hosts allow.
         zero: A ZeRO stage from 1 to 3, a DeepSpeed config or its path. PyTorch only.
+        max_restarts: How often to start the job again after a lost rank, host or executor.
         env: Environment variables for the ranks.
         log_dir: Where each job gets its folder of logs, by default the temporary folder.
     """
@@ -36,19 +43,18 @@ class HorovodRunner:
         engine: str | None = None,
         transport: str | None = None,
         zero: int | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        max_restarts: int | None = None,
         env: Mapping[str, str] | None = None,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if isinstance(np, bool) or not hasattr(np, "__index__"):
-            raise TypeError(f"np must be an integer, not {np!r}.")
         if driver_log_verbosity not in _VERBOSITIES:
             raise ValueError(
                 f"driver_log_verbosity must be one of {_VERBOSITIES}, not {driver_log_verbosity!r}."
             )
-        self.num_processor = operator.index(np)
+        self.num_processor = _integer("np", np)
         shown = driver_log_verbosity == "all" or self.num_processor < 0
         self._line_prefix = "[1,{rank}]<{stream}>:" if shown else None
-        from hvrun._launch import environment
+        from hvrun._launch import environment, submissions
         from hvrun._settings import ENGINES, TRANSPORTS
 
         self._env = environment.checked(env or {})
@@ -67,6 +73,13 @@ class HorovodRunner:
 
             self._env["HVRUN_ZERO"] = json.dumps(_zero_config.read(zero))
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser()
+        if max_restarts is not None:
+            if _integer("max_restarts", max_restarts) < 0:
+                raise ValueError(f"max_restarts can't be {max_restarts}.")
+            self._env["HVRUN_MAX_RESTARTS"] = str(max_restarts)
+        self._queue = submissions.Queue()
+        self.report: Report | None = None
+        """Of the job that has ended last, whether it failed or not."""
 
     def run(self, main: Callable[..., _Result], **kwargs: Any) -> _Result:
         """Call `main(**kwargs)` on every rank, and return rank 0's value.
@@ -75,15 +88,42 @@ class HorovodRunner:
             pickle.PicklingError: Something that the call uses can't be sent to the ranks.
             RankError: A rank failed, or the ranks could not be started.
         """
+        result: _Result = self._execute(self._describe(main, kwargs))
+        return result
+
+    def submit(self, main: Callable[..., _Result], **kwargs: Any) -> Future[_Result]:
+        """Queue a call behind those submitted before. Cancelling stops it even while it runs.
+
+        Raises:
+            pickle.PicklingError: Something that the call uses can't be sent to the ranks.
+        """
+        description = self._describe(main, kwargs)
+        return self._queue.submit(lambda: self._execute(description), description.audience)
+
+    def _describe(self, main: Callable[..., Any], kwargs: dict[str, Any]) -> Job:
         # Imported here, so that `import hvrun` stays quick.
-        from hvrun._launch import job, logs, payload, supervisor
-        from hvrun._launch.backends import choice
+        from hvrun._launch import job, logs, payload
+        from hvrun._watch import audience, views
 
         variables, settings = job.configure(self._env)
         call = payload.pack_call(main, (), kwargs)
+        display = logs.Display(self._line_prefix, folded=True)
+        watchers = audience.Audience(views.for_this_process(call.name))
+        return job.Job(call, variables, settings, display, self._log_dir, audience=watchers)
+
+    def _execute(self, job: Job) -> Any:
+        from hvrun._launch import course
+        from hvrun._launch.backends import choice
+
         np = self.num_processor
-        backend = choice.here(-np, settings) if np < 0 else choice.on_spark(np, settings)
-        display = logs.Display(self._line_prefix)
-        description = job.Job(call, variables, settings, display, self._log_dir)
-        results: list[_Result] = supervisor.run(description, backend)
-        return results[0]
+        find = choice.here if np < 0 else choice.on_spark
+        try:
+            return course.run(job, lambda: find(abs(np), job.settings))[0]
+        finally:
+            self.report = job.audience.ledger.report()
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    return operator.index(value)

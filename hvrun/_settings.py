@@ -42,6 +42,12 @@ def _bytes(text: str) -> int:
     return count
 
 
+def _count(text: str) -> int:
+    if (count := int(text)) < 0:
+        raise ValueError("use a whole number that is not negative")
+    return count
+
+
 def _names(text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
@@ -81,6 +87,9 @@ class Settings:
     maggy_np: int | None = _setting("HVRUN_MAGGY_NP", int, None)
     start_timeout: float = _setting("HOROVOD_START_TIMEOUT", _seconds, 30.0)
     spark_timeout: float = _setting("HOROVOD_SPARK_START_TIMEOUT", _seconds, 600.0)
+    elastic_timeout: float = _setting("HOROVOD_ELASTIC_TIMEOUT", _seconds, 600.0)
+    max_restarts: int = _setting("HVRUN_MAX_RESTARTS", _count, 0)
+    restart_on_error: bool = _setting("HVRUN_RESTART_ON_ERROR", _switch, False)
     dynamic_process_sets: bool = _setting("HOROVOD_DYNAMIC_PROCESS_SETS", _switch, False)
     timeline: str = _setting("HOROVOD_TIMELINE", str, "")
     timeline_mark_cycles: bool = _setting("HOROVOD_TIMELINE_MARK_CYCLES", _switch, False)

@@ -132,6 +132,9 @@ def test_two_and_one_ranks_train_what_one_process_would(on_driver, cluster):
 def test_each_rank_finds_its_own_gpu_at_its_local_rank(on_driver, use_mpi):
     def main():
         listed = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        from horovod.spark.task import get_available_devices
+
+        assert get_available_devices() == [str(hvd.local_rank())]
         total = hvd.allreduce(1, op=hvd.Sum) if hvd.mpi_enabled() else None
         return socket.gethostname(), sorted(listed), listed[hvd.local_rank()], total
 

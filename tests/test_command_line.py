@@ -46,6 +46,7 @@ def test_every_flag_of_horovod_is_known():
 
 def test_flags_become_variables_and_idle_ones_get_a_line_each(tmp_path):
     used = {
+        "--elastic-timeout 7": {"ELASTIC_TIMEOUT": "7"},
         "--fusion-threshold-mb 3": {"FUSION_THRESHOLD": str(3 << 20)},
         f"--timeline-filename {tmp_path}/t": {"TIMELINE": f"{tmp_path}/t"},
         "--timeline-mark-cycles": {"TIMELINE_MARK_CYCLES": "1"},
@@ -76,13 +77,11 @@ def test_flags_become_variables_and_idle_ones_get_a_line_each(tmp_path):
     }
     others = [
         "--disable-cache",
-        "--min-np 1",
         "--max-np 2",
         "--slots-per-host 1",
         "--reset-limit 1",
     ]
     others += [
-        "--elastic-timeout 1",
         "--blacklist-cooldown-range 1 5",
         "--mpi-args -x",
         "--binding-args b",
@@ -130,7 +129,7 @@ def test_ranks_fill_the_hosts_in_order(tmp_path):
         ["-H", "localhost:2, 127.0.0.1:4", "-np", 3],
         ["--host-discovery-script", "echo localhost; echo 127.0.0.1:1", "--slots-per-host", 2],
     ):
-        elastic = ["-np", 9, "--min-np", 2] * ("-np" not in source)
+        elastic = ["-np", 3, "--min-np", 2] * ("-np" not in source)
         assert [" ".join(map(seen.get, names)) for seen in environments(*source, *elastic)] == [
             "localhost 0 0 2",
             "localhost 1 1 1",

@@ -14,19 +14,13 @@ from hvrun import _zero_config
 from hvrun._cli import options, parser
 from hvrun._cli.options import Option
 from hvrun._errors import RankError
-from hvrun._launch import hosts, job, logs, supervisor
-from hvrun._launch.backends import choice, ssh
+from hvrun._launch import course, job, logs
+from hvrun._launch.backends import ssh
+from hvrun._launch.listing import Listing
 from hvrun._settings import Settings
 
-_NOT_ELASTIC = "the job keeps the ranks that it starts with"
-_IGNORED = {
-    "disable_cache": "nothing is cached",
-    "jsrun": "ranks start directly or by ssh",
-    "max_np": _NOT_ELASTIC,
-    "elastic_timeout": _NOT_ELASTIC,
-    "reset_limit": _NOT_ELASTIC,
-    "blacklist_cooldown_range": _NOT_ELASTIC,
-}
+_IGNORED = {"disable_cache": "nothing is cached", "jsrun": "ranks start directly or by ssh"}
+_ELASTIC = ("max_np", "reset_limit", "blacklist_cooldown_range")
 
 
 def main() -> int:
@@ -60,26 +54,29 @@ def _launch(arguments: argparse.Namespace) -> None:
     given = {option: getattr(arguments, option.flag) for option in options.OPTIONS}
     values |= {option: value for option, value in given.items() if value is not None}
     variables, settings = job.configure(options.variables(values) | _variables(arguments, mpi))
-    listed = hosts.choose(
+    listing = Listing(
         arguments.num_proc,
         arguments.hosts,
         arguments.hostfile,
         arguments.host_discovery_script,
         arguments.slots_per_host,
         arguments.min_np,
+        arguments.max_np,
+        arguments.reset_limit,
+        arguments.blacklist_cooldown_range,
     )
     remote = ssh.Ssh(arguments.ssh_port, arguments.ssh_identity_file)
     mpi_args = f"{arguments.binding_args or ''} {arguments.mpi_args or ''}"
-    backend = choice.on_hosts(listed, settings, remote, mpi_args=mpi_args)
     for notice in _notices(arguments, values, settings):
         logs.warn(notice)
     display = logs.Display(
-        logs.horovod_prefix(backend.under_mpi, arguments.stamped),
+        logs.horovod_prefix(settings.transport == "mpi", arguments.stamped),
         announce=arguments.verbose,
         copies=Path(arguments.output_filename) if arguments.output_filename else None,
     )
     command = job.Command.everywhere(arguments.command)
-    supervisor.run(job.Job(command, variables, settings, display), backend)
+    description = job.Job(command, variables, settings, display)
+    course.run(description, lambda: listing.find_slots(settings, remote, "", mpi_args))
 
 
 def _variables(arguments: argparse.Namespace, mpi_by_file: bool) -> dict[str, str]:
@@ -91,6 +88,8 @@ def _variables(arguments: argparse.Namespace, mpi_by_file: bool) -> dict[str, st
         "HVRUN_ZERO": arguments.zero and json.dumps(_zero_config.read_setting(arguments.zero) or 0),
         "HVRUN_REMOTE_PYTHON": arguments.remote_python,
         "HOROVOD_START_TIMEOUT": arguments.start_timeout,
+        "HOROVOD_ELASTIC_TIMEOUT": arguments.elastic_timeout,
+        "HVRUN_MAX_RESTARTS": arguments.max_restarts,
         "HOROVOD_GLOO_IFACE": ",".join(arguments.network_interfaces or ()) or None,
         "NCCL_IB_DISABLE": 1 if arguments.tcp else None,
     }
@@ -105,12 +104,11 @@ def _notices(
         idle |= dict.fromkeys(("mpi_args", "binding_args"), "--mpi is not given")
     if arguments.host_discovery_script is None:
         idle["slots_per_host"] = "there is no discovery script"
+        if arguments.min_np is None:
+            idle |= dict.fromkeys(_ELASTIC, "there is no --min-np or discovery script")
     for name, reason in idle.items():
         if getattr(arguments, name) is not None:
             yield f"--{name.replace('_', '-')} has no effect, as {reason}."
-    for name in ("min_np", "host_discovery_script"):
-        if getattr(arguments, name) is not None:
-            yield f"--{name.replace('_', '-')} counts only at the start, as {_NOT_ELASTIC}."
     for option, value in values.items():
         if settings.engine == "builtin" and not option.help:
             flag = option.opposite if value is False else option.flag

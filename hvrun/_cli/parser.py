@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,7 @@ def _build() -> argparse.ArgumentParser:
     add("--engine", choices=ENGINES, help="hvrun's own, or an installed Horovod's")
     add("--zero", metavar="STAGE", help="a ZeRO stage, or the path of a DeepSpeed config")
     _add_hosts(parser.add_argument_group("hosts"))
+    _add_recovery(parser.add_argument_group("recovery"))
     _add_controllers(parser.add_argument_group("communication"))
     output = parser.add_argument_group("output")
     output.add_argument("--verbose", action="store_true", help="say what runs, and where logs are")
@@ -83,10 +85,6 @@ def _build() -> argparse.ArgumentParser:
             pair.add_argument(flag, *_SYNONYMS.get(flag, ()), action=action, help=text, **common)
     ignored = parser.add_argument_group("ignored")
     ignored.add_argument("--disable-cache", action="store_true", default=None)
-    ignored.add_argument("--max-np", "--max-num-proc", type=int, metavar="N")
-    ignored.add_argument("--elastic-timeout", type=int, metavar="SECONDS")
-    ignored.add_argument("--reset-limit", type=int, metavar="N")
-    ignored.add_argument("--blacklist-cooldown-range", type=int, nargs=2, metavar="SECONDS")
     return parser
 
 
@@ -94,14 +92,23 @@ def _add_hosts(group: argparse._ArgumentGroup) -> None:
     source = group.add_mutually_exclusive_group().add_argument
     source("-H", "--hosts", metavar="LIST", help="such as a:2,b:4; by default this machine")
     source("-hostfile", "--hostfile", metavar="FILE", help="with lines such as `a slots=2`")
-    source("--host-discovery-script", metavar="SCRIPT", help="run once, to print a:2 on each line")
+    source("--host-discovery-script", metavar="SCRIPT", help="run each second, to print a:2 lines")
     add = group.add_argument
     add("--slots-per-host", type=int, metavar="N", help="for discovered hosts that state none")
-    add("--min-np", "--min-num-proc", type=int, metavar="N", help="make do with so few slots")
     add("-p", "--ssh-port", type=int, metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE")
     add("--remote-python", metavar="PATH", help="on other hosts; by default as it is here")
     add("--start-timeout", type=float, metavar="SECONDS", help="for all hosts to answer (30)")
+
+
+def _add_recovery(group: argparse._ArgumentGroup) -> None:
+    add = functools.partial(group.add_argument, type=int, metavar="N")
+    add("--max-restarts", help="start the job again after a lost rank or host (0)")
+    add("--min-np", "--min-num-proc", help="be elastic, and go on with so few ranks")
+    add("--max-np", "--max-num-proc", help="grow to no more ranks")
+    add("--reset-limit", help="fail after more changes of the ranks")
+    add("--elastic-timeout", metavar="SECONDS", help="to wait for enough slots (600)")
+    add("--blacklist-cooldown-range", nargs=2, metavar="SECONDS", help="to shun a failed host")
 
 
 def _add_controllers(group: argparse._ArgumentGroup) -> None:

@@ -14,10 +14,13 @@ from typing import Any, Protocol
 from hvrun._control import stacks
 from hvrun._control.messages import (
     Abort,
+    Broken,
+    Change,
     Departure,
     Fetch,
     Post,
     RankHello,
+    Rejoin,
     Report,
     Survey,
     Waiting,
@@ -29,6 +32,10 @@ from hvrun._errors import PeerError
 
 WAKE_SECONDS = 0.1
 """How often a thread that waits for its peers wakes to call `Link.check`."""
+
+NEWS_SECONDS = 1.5
+"""By how much a broken connection may come before the driver's word of the loss."""
+_DRIVER_GONE = "The driver of this job has gone."
 
 current: Link | None = None
 """This process's link, once `membership.find` has made it."""
@@ -54,24 +61,29 @@ class Link:
             raise PeerError("The job ended before all its ranks had started.") from None
         self.rank = ticket.index
         self.secret = ticket.secret
-        self.hosts = welcome.hosts
-        """Each rank's host. Ranks with equal entries can share memory."""
-        self.interface = welcome.interface
+        self.broken = threading.Event()
+        """Set from the loss of an elastic job's rank until this one has its new place."""
+        self._take(welcome)
         self.under_mpi = welcome.under_mpi
         self.runs_function = False
         """Whether a launcher has sent it a function to call, as HorovodRunner does."""
         self.engine: Engine | None = None
-        self.generation = welcome.generation
         self.forked = False
         self._channel = channel
         self._arrived = threading.Condition()
         self._values: dict[tuple[int, str], bytes] = {}
         self._aborts: dict[int, str] = {}
         self._others: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._welcomed: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._loss = ""
         self._driver_gone = False
         self._last_ping = 0.0
         os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
         threading.Thread(target=self._listen, name="hvrun-link", daemon=True).start()
+
+    @property
+    def elastic(self) -> bool:
+        return self.seat is not None
 
     def send(self, message: object) -> None:
         # A forked child shares the socket, and its bytes would land inside the rank's messages.
@@ -97,10 +109,12 @@ class Link:
 
     def check(self, generation: int, waited: float) -> None:
         """Raise if waiting is hopeless. Otherwise let the hub know, so that it can find out."""
+        if self.broken.is_set():
+            raise PeerError(self._loss)
         if generation in self._aborts:
             raise PeerError(self._aborts[generation])
         if self._driver_gone:
-            raise PeerError("The driver of this job has gone.")
+            raise PeerError(_DRIVER_GONE)
         now = time.monotonic()
         if min(waited, now - self._last_ping) >= WAKE_SECONDS:
             self._last_ping = now
@@ -113,11 +127,31 @@ class Link:
         else:
             self.send(Departure(self.generation + 1, final=True))
 
+    def rejoin(self, failed: bool) -> None:
+        """Wait for a place among an elastic job's next ranks."""
+        self.send(Rejoin(failed, self.has_committed))
+        if self._driver_gone or not self._welcomed.get():
+            raise PeerError(_DRIVER_GONE)
+
+    def _take(self, welcome: Welcome) -> None:
+        self.hosts = welcome.hosts
+        """Each rank's host. Ranks with equal entries can share memory."""
+        self.interface = welcome.interface
+        self.generation = welcome.generation
+        self.seat = welcome.seat
+        """None unless the job is elastic."""
+        self.change: Change | None = None
+        self.has_committed = False
+        if welcome.seat:
+            self.rank = welcome.seat.rank
+        self.broken.clear()
+
     def _listen(self) -> None:
         with contextlib.suppress(EOFError):
             while True:
                 self._handle(self._channel.receive())
         self._driver_gone = True
+        self._welcomed.put(False)
         self._others.put(None)
 
     def _handle(self, message: object) -> None:
@@ -128,6 +162,14 @@ class Link:
                     self._arrived.notify_all()
             case Abort(generation, reason):
                 self._aborts[generation] = reason
+            case Welcome():
+                self._take(message)
+                self._welcomed.put(True)
+            case Broken(reason):
+                self._loss = reason
+                self.broken.set()
+            case Change():
+                self.change = message
             case Survey():
                 engine = self.engine
                 self.send(engine.report() if engine else _report_without_engine())

@@ -11,7 +11,7 @@ from hvrun._control import network
 from hvrun._control.hub import Hub
 from hvrun._control.messages import Log, RankHello, Welcome
 from hvrun._control.switchboard import Disconnected, Peer, Switchboard
-from hvrun._control.ticket import Ticket, listen_host
+from hvrun._control.ticket import listen_host
 from hvrun._entry import command
 from hvrun._settings import Settings
 
@@ -37,8 +37,8 @@ def main() -> None:
     if os.fork():  # so that no rank has a child to wait for
         os._exit(0)
     size, under_mpi, *hosts, founder = sys.argv[1:]
-    board = Switchboard(listen_host(tuple(hosts)))
-    sys.stdout.buffer.write(Ticket(tuple(hosts), board.port, board.secret).encode())
+    board = Switchboard()
+    sys.stdout.buffer.write(board.ticket(tuple(hosts), listen_host(tuple(hosts))).encode())
     sys.stdout.flush()
     os.dup2(2, 1)
     with contextlib.closing(board):

@@ -54,6 +54,14 @@ def narrow(comm: Any) -> None:
             _adopt(foreign.join_communicator(comm))
 
 
+def rejoin(own: link.Link, failed: bool) -> None:
+    """Wait for this process's next place in an elastic job."""
+    own.rejoin(failed)
+    assert own.seat
+    os.environ.update(own.seat.variables)
+    _adopt(own)
+
+
 def is_rank() -> bool:
     """Return whether hvrun's launcher started this process, without connecting to it."""
     return bool(link.current or TICKET_VARIABLE in os.environ)

@@ -25,6 +25,60 @@ class Welcome:
     interface: Interface  # on which to meet the others
     under_mpi: bool
     generation: int = 0  # to count on from
+    seat: Seat | None = None  # in an elastic job
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A process's place in an elastic job, until the ranks change."""
+
+    rank: int
+    local_rank: int
+    variables: dict[str, str]
+    admitted: bool = True  # a newcomer is not, and has to ask
+    must_sync: bool = True
+
+
+@dataclass(frozen=True)
+class Rejoin:
+    """Rank to driver: it has shut down, and waits for the next Welcome."""
+
+    failed: bool
+    has_committed: bool  # since the last
+
+
+@dataclass(frozen=True)
+class Synced:
+    """Rank to driver: it holds the job's state."""
+
+
+@dataclass(frozen=True)
+class Faulted:
+    """Rank to driver: the user's code has raised, so an exit that follows is no loss."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """Driver to rank: ranks are to be added or removed at the next commit."""
+
+    adds: bool
+
+
+@dataclass(frozen=True)
+class Broken:
+    """Driver to rank: a peer is lost, and the others are to go on without it."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Rank to driver: how far it has come."""
+
+    steps: int
+    waited: float  # seconds in all
+    gpu_bytes: int  # at the peak
+    metrics: list[tuple[int, float, dict[str, float]]]  # new ones, with their step and Unix time
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,12 @@ class Placement:
     homogeneous: bool
 
 
-def place(rank: int, hosts: Sequence[str]) -> Placement:
+def place(rank: int, hosts: Sequence[str], local_rank: int | None = None) -> Placement:
     """Place one rank. `hosts` names the host of every rank, in rank order."""
     host = hosts[rank]
     sizes = Counter(hosts)
-    local_rank = hosts[:rank].count(host)
+    if local_rank is None:
+        local_rank = hosts[:rank].count(host)
     across = [other for other, size in sizes.items() if size > local_rank]
     return Placement(
         rank=rank,

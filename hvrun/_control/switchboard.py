@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from hvrun._control.channel import Channel, Listener
 from hvrun._control.messages import RankHello
+from hvrun._control.ticket import Ticket
 
 _QUEUE_LENGTH = 256  # ranks that print faster than the driver can show have to wait
 
@@ -30,7 +31,7 @@ class Disconnected:
 class Switchboard:
     """A rank's later connection replaces its earlier one. An agent's is kept waiting."""
 
-    def __init__(self, host: str, greet: Callable[[int], Iterable[object]] = lambda _: ()) -> None:
+    def __init__(self, greet: Callable[[int], Iterable[object]] = lambda _: ()) -> None:
         """`greet` gives a rank's first messages, which may be large, on its connection's thread."""
         self.secret = secrets.token_bytes(32)
         self._greet = greet
@@ -39,8 +40,13 @@ class Switchboard:
         self._agents: dict[int, threading.Thread] = {}
         self._early: dict[Peer, list[object]] = defaultdict(list)
         self._closed = False
-        self._listener = Listener(host, self.secret, self._serve)
-        self.port = self._listener.address[1]
+        self._listeners: dict[str, Listener] = {}
+
+    def ticket(self, hosts: tuple[str, ...], bound: str) -> Ticket:
+        """Listen at an address, at which others will look for this as `hosts`."""
+        if bound not in self._listeners:
+            self._listeners[bound] = Listener(bound, self.secret, self._serve)
+        return Ticket(hosts, self._listeners[bound].address[1], self.secret)
 
     def receive(self, timeout: float) -> tuple[Peer, object] | None:
         try:
@@ -68,9 +74,13 @@ class Switchboard:
         with contextlib.suppress(OSError):  # its reader reports the disconnection
             self._channels[peer].send(message)
 
+    def hang_up(self, peer: Peer) -> None:
+        self._channels[peer].hang_up()
+
     def close(self) -> None:
         self._closed = True
-        self._listener.close()
+        for listener in self._listeners.values():
+            listener.close()
 
     def _serve(self, channel: Channel) -> None:
         try:

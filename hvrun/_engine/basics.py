@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hvrun._control import membership, mpi_world
+from hvrun._control import link, membership, mpi_world
 from hvrun._engine import process_sets as sets
 from hvrun._engine import runtime
 from hvrun._engine.process_sets import ProcessSet
@@ -32,6 +32,22 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         comm = [] if comm is None else list(comm)
     if comm:
         membership.narrow(comm)
+    while True:
+        first = not runtime.active
+        try:
+            current = _start(comm, static)
+            break
+        except RuntimeError:  # an elastic job survives a loss during its start too
+            own = link.current
+            if not (first and own and own.elastic and own.broken.wait(link.NEWS_SECONDS)):
+                raise
+            runtime.leave_for_next(own, failed=True)
+    if dynamic:
+        os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
+        current.dynamic_sets = True
+
+
+def _start(comm: Any, static: list[ProcessSet]) -> runtime.Runtime:
     was_active, current = runtime.active, runtime.start()
     try:
         _check_comm(comm, current.placement.size)
@@ -44,9 +60,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
             current.close()
         raise
     current.init_called = True
-    if dynamic:
-        os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
-        current.dynamic_sets = True
+    return current
 
 
 def _check_comm(comm: Any, size: int) -> None:

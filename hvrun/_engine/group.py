@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from hvrun._control import progress
 from hvrun._control.link import Link
 from hvrun._engine import execution
 from hvrun._engine.collective import Collective
@@ -116,6 +117,7 @@ class Group:
         """With `unless_wanted`, leave it pending once a peer needs something else of this rank."""
         thread = threading.get_ident()
         outer, self.waiters[thread] = self.waiters.get(thread), collective
+        began = time.monotonic()
         try:
             while not collective.done:
                 with self._lock:
@@ -134,6 +136,7 @@ class Group:
                 self.waiters[thread] = outer
             else:
                 del self.waiters[thread]
+                progress.waited += time.monotonic() - began
 
     def close(self) -> None:
         """Fail what is pending, and let go of the transport."""

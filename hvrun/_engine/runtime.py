@@ -43,11 +43,23 @@ def is_usable() -> bool:
 
 
 def start() -> Runtime:
-    """Return the runtime, started if need be. Under hvrun's launcher, nobody is waited for."""
+    """Return the runtime, started if need be. Under hvrun's launcher, only a newcomer waits."""
     global active
     with _starting:
-        active = active or Runtime(membership.find())
+        if not active:
+            own = membership.find()
+            if own and own.seat and not own.seat.admitted:
+                membership.rejoin(own, failed=False)
+            active = Runtime(own)
         return active
+
+
+def leave_for_next(elastic: link.Link | None, failed: bool) -> None:
+    """Stop without waiting for anyone. In an elastic job, then wait for the next ranks."""
+    if active:
+        active.close()
+    if elastic:
+        membership.rejoin(elastic, failed)
 
 
 class Runtime:
@@ -57,7 +69,8 @@ class Runtime:
         if self.settings.engine == "horovod":  # the transport and the timeline are that engine's
             self.settings = dataclasses.replace(self.settings, transport="auto", timeline="")
         if own_link:
-            self.placement = place(own_link.rank, own_link.hosts)
+            local_rank = own_link.seat.local_rank if own_link.seat else None
+            self.placement = place(own_link.rank, own_link.hosts, local_rank)
         else:
             foreign.refuse_to_train_alone()
             self.placement = place(0, ["localhost"])
@@ -118,14 +131,18 @@ class Runtime:
         finally:
             self.close(final)
 
+    def halt(self) -> None:
+        """Fail all operations from now on."""
+        for group in list(self.groups.values()):
+            group.close()
+
     def close(self, final: bool = False) -> None:
         global active
         if os.getpid() != self._pid:
             return
         atexit.unregister(self.close)
         groups = list(self.groups.values())
-        for group in groups:
-            group.close()
+        self.halt()
         self.timeline.close()
         active = None
         if self.link:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import warnings
@@ -44,8 +45,9 @@ class TorchDistributor:
         self, train_object: Callable[..., Any] | str | os.PathLike[str], *args: Any, **kwargs: Any
     ) -> Any:
         """Return rank 0's value of a function, or None for a script."""
-        from hvrun._launch import gpus, job, logs, payload, supervisor
+        from hvrun._launch import course, gpus, job, logs, payload
         from hvrun._launch.backends import choice
+        from hvrun._watch import audience, views
 
         chosen = {"HVRUN_TRANSPORT": "auto", "HVRUN_ENGINE": "builtin"}
         if self.use_gpu and self.local_mode:
@@ -63,16 +65,14 @@ class TorchDistributor:
             args = (os.fspath(train_object), *map(str, args))
             train_object = programs.run_script
         call = payload.pack_call(train_object, args, kwargs, self._arguments().applied)
+        per_task = self.num_processes // self.num_tasks
+        find_slots = functools.partial(choice.on_spark, self.num_tasks, settings, per_task)
         if self.local_mode:
-            backend = choice.here(self.num_processes, settings)
-        else:
-            backend = choice.on_spark(
-                self.num_tasks, settings, self.num_processes // self.num_tasks
-            )
-        display = logs.Display("", files={"stderr": sys.stdout})
-        [result] = supervisor.run(
-            job.Job(call, variables, settings, display, own_nodes=True), backend
-        )
+            find_slots = functools.partial(choice.here, self.num_processes, settings)
+        display = logs.Display("", files={"stderr": sys.stdout}, folded=True)
+        watchers = audience.Audience(views.for_this_process(call.name))
+        description = job.Job(call, variables, settings, display, own_nodes=True, audience=watchers)
+        [result] = course.run(description, find_slots)
         return result
 
     def _arguments(self) -> programs.Arguments:

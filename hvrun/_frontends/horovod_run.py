@@ -1,4 +1,4 @@
-"""`horovod.run` and `horovod.spark.run`."""
+"""`horovod.run`, `horovod.spark.run` and `horovod.spark.run_elastic`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
+
+if TYPE_CHECKING:
+    from hvrun._launch.job import Job
 
 _Result = TypeVar("_Result")
 _Path = str | os.PathLike[str]
@@ -42,9 +45,9 @@ def run(
     max_np: int | None = None,
 ) -> list[_Result]:
     """Call `func(*args, **kwargs)` on every rank, and return their values by rank."""
-    from hvrun._launch import hosts as host_lists
-    from hvrun._launch import job, logs, payload, supervisor
-    from hvrun._launch.backends import choice, ssh
+    from hvrun._launch import course, job, logs, payload
+    from hvrun._launch.backends import ssh
+    from hvrun._launch.listing import Listing
 
     num_proc = _renamed("np", np, "num_proc", num_proc)
     min_num_proc = _renamed("min_np", min_np, "min_num_proc", min_num_proc)
@@ -52,22 +55,27 @@ def run(
     nics = _renamed(
         "network_interface", network_interface, "network_interfaces", network_interfaces
     )
-    if any((min_num_proc, max_num_proc, reset_limit, cooldown_range, host_discovery_script)):
-        logs.warn("The job is not elastic: it keeps the ranks that it starts with.")
     chosen = _variables(use_gloo, use_mpi, nics, {"HOROVOD_START_TIMEOUT": start_timeout})
     variables, settings = job.configure(chosen)
-    listed = host_lists.choose(
-        num_proc, hosts, hostfile, host_discovery_script, slots, min_num_proc
+    listing = Listing(
+        num_proc,
+        *(hosts, hostfile, host_discovery_script, slots),
+        *(min_num_proc, max_num_proc, reset_limit, cooldown_range),
     )
+    if not listing.is_elastic and any((max_num_proc, reset_limit, cooldown_range)):
+        logs.warn("The job is not elastic, as it has no min_num_proc or discovery script.")
     call = payload.pack_call(func, args, kwargs or {})
     remote = ssh.Ssh(ssh_port, ssh_identity_file)
-    backend = choice.on_hosts(listed, settings, remote, executable or "", mpi_args or "")
     display = logs.Display(
-        logs.horovod_prefix(backend.under_mpi, timestamp=False),
+        logs.horovod_prefix(settings.transport == "mpi", timestamp=False),
         announce=bool(verbose),
         copies=Path(output_filename) if output_filename else None,
     )
-    return supervisor.run(job.Job(call, variables, settings, display, all_results=True), backend)
+    results = course.run(
+        job.Job(call, variables, settings, display, all_results=True),
+        lambda: listing.find_slots(settings, remote, executable or "", mpi_args or ""),
+    )
+    return results[: min_num_proc or num_proc]
 
 
 def run_on_spark(
@@ -88,23 +96,81 @@ def run_on_spark(
     executable: str | None = None,
 ) -> list[_Result]:
     """Call `fn(*args, **kwargs)` in `num_proc` Spark tasks, and return their values by rank."""
-    from hvrun._launch import environment, job, logs, payload, supervisor
-    from hvrun._launch.backends import choice, spark_session
+    from hvrun._launch import course
+    from hvrun._launch.backends import choice
+
+    chosen = _variables(use_gloo, use_mpi, nics, {"HOROVOD_SPARK_START_TIMEOUT": start_timeout})
+    shown = (stdout, stderr, verbose, prefix_output_with_timestamp)
+    job = _spark_job(fn, args, kwargs, num_proc, {**(env or {}), **chosen}, *shown)
+    options = (job.settings, 1, executable or "", extra_mpi_args or "")
+    return course.run(job, lambda: choice.on_spark(num_proc or 0, *options))
+
+
+def run_elastic_on_spark(
+    fn: Callable[..., _Result],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] = {},
+    num_proc: int | None = None,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    start_timeout: float | None = None,
+    elastic_timeout: float | None = None,
+    reset_limit: int | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: TextIO | None = None,
+    stderr: TextIO | None = None,
+    verbose: int | None = 1,
+    nics: Iterable[str] | str | None = None,
+    prefix_output_with_timestamp: bool = False,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[_Result]:
+    """Like `run`, with ranks that come and go as Spark has slots. Return the last ranks' values."""
+    from hvrun._launch import course
+    from hvrun._launch.backends import spark_session
+    from hvrun._launch.elastic.on_spark import SparkSupply
+    from hvrun._launch.elastic.supply import Limits
+
+    min_num_proc = _renamed("min_np", min_np, "min_num_proc", min_num_proc)
+    max_num_proc = _renamed("max_np", max_np, "max_num_proc", max_num_proc)
+    timeouts: dict[str, object] = {
+        "HOROVOD_SPARK_START_TIMEOUT": start_timeout,
+        "HOROVOD_ELASTIC_TIMEOUT": elastic_timeout,
+    }
+    chosen = _variables(None, None, nics, timeouts)
+    shown = (stdout, stderr, verbose, prefix_output_with_timestamp)
+    job = _spark_job(fn, args, kwargs, num_proc, {**(env or {}), **chosen}, *shown)
+    first = num_proc or spark_session.count_all(job.settings.spark_timeout)
+    limits = Limits.of(first, min_num_proc, max_num_proc or first, reset_limit)
+    return course.run(job, lambda: SparkSupply(limits, job.settings))
+
+
+def _spark_job(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    num_proc: int | None,
+    env: Mapping[str, str],
+    stdout: TextIO | None,
+    stderr: TextIO | None,
+    verbose: int | None,
+    timestamp: bool,
+) -> Job:
+    from hvrun._launch import environment, job, logs, payload
+    from hvrun._launch.backends import spark_session
 
     if num_proc is not None and num_proc < 1:
         raise ValueError(f"num_proc must be at least 1, not {num_proc}.")
     if not spark_session.exists():
         raise RuntimeError("Could not find an active SparkContext. Start a Spark session first.")
-    chosen = _variables(use_gloo, use_mpi, nics, {"HOROVOD_SPARK_START_TIMEOUT": start_timeout})
-    variables, settings = job.configure(environment.checked(env or {}) | chosen)
-    call = payload.pack_call(fn, args, kwargs or {})
-    backend = choice.on_spark(num_proc or 0, settings, 1, executable or "", extra_mpi_args or "")
+    variables, settings = job.configure(environment.checked(env))
     display = logs.Display(
-        logs.horovod_prefix(backend.under_mpi, prefix_output_with_timestamp),
+        logs.horovod_prefix(settings.transport == "mpi", timestamp),
         announce=(verbose or 0) > 1,
         files={"stdout": stdout, "stderr": stderr},
     )
-    return supervisor.run(job.Job(call, variables, settings, display, all_results=True), backend)
+    call = payload.pack_call(fn, args, kwargs or {})
+    return job.Job(call, variables, settings, display, all_results=True)
 
 
 def _renamed(old: str, old_value: Any, new: str, new_value: Any) -> Any:

@@ -19,7 +19,7 @@ from hvrun._control import host
 from hvrun._control.channel import Channel
 from hvrun._control.network import Station
 from hvrun._control.ticket import Ticket
-from hvrun._launch import gpus, probes, processes
+from hvrun._launch import gauges, gpus, probes, processes
 from hvrun._launch.protocol import (
     AgentHello,
     Finished,
@@ -29,6 +29,7 @@ from hvrun._launch.protocol import (
     Start,
     Unreachable,
     Unstartable,
+    Watch,
 )
 from hvrun._launch.spawning import Spawner
 
@@ -37,7 +38,7 @@ TICKET_VARIABLE = "_HVRUN_AGENT_TICKET"
 
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _WAKE = signal.SIGCHLD
-_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 0.5
 _STOPPED_SECONDS = 3.0
 _FUNCTION_GRACE_SECONDS, _COMMAND_GRACE_SECONDS = 1.0, 5.0  # from SIGTERM to SIGKILL
 _FAREWELL_SECONDS = 15.0
@@ -69,9 +70,11 @@ class _Agent:
         self._cleanup = cleanup
         self._orders: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._ranks: dict[int, int] = {}  # by pid
-        self._stopped: dict[int, tuple[int, float]] = {}  # pid: wait status, and since when
+        self._stopped: dict[int, tuple[Halted, float]] = {}  # by pid, with since when
         self._relays: list[threading.Thread] = []
         self._grace = _FUNCTION_GRACE_SECONDS
+        self._watched: set[Watch] = set()
+        self._shortage = gauges.Shortage()
 
     def run(self) -> None:
         hello = AgentHello(
@@ -125,13 +128,18 @@ class _Agent:
             if woken and woken.si_signo in processes.ENDING:
                 break
             while not self._orders.empty():
-                if not isinstance(order := self._orders.get(), Start):
-                    return order is not None
-                self._start(order)
+                match order := self._orders.get():
+                    case Start():
+                        self._start(order)
+                    case Watch():
+                        self._keep_an_eye(order)
+                    case _:
+                        return order is not None
             self._report_halts()
             if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
                 last_heartbeat = time.monotonic()
-                self._send(Heartbeat())
+                self._shortage.look()
+                self._send(Heartbeat(gauges.of_running(self._ranks)))
         return False
 
     def _start(self, order: Start) -> None:
@@ -140,11 +148,6 @@ class _Agent:
         if self._channel.addresses[0] != self._channel.addresses[1]:
             driver = (self._ticket.hosts[0], self._ticket.port)
             probes.watch(driver, order.patience, lambda _: self._channel.hang_up())
-        if order.neighbour:
-            name, address = order.neighbour
-            probes.watch(
-                address, order.patience, lambda why: self._send(Unreachable(name, address[0], why))
-            )
         spawner = Spawner(order, self._ticket, self._cleanup)
         for rank in order.variables:
             try:
@@ -158,25 +161,38 @@ class _Agent:
                 relay.start()
                 self._relays.append(relay)
 
+    def _keep_an_eye(self, order: Watch) -> None:
+        def on_loss(reason: str) -> None:
+            self._watched.discard(order)
+            self._send(Unreachable(order.name, order.address[0], reason))
+
+        if order not in self._watched:
+            self._watched.add(order)
+            probes.watch(order.address, order.patience, on_loss)
+
     def _relay(self, rank: int, stream: str, pipe: int) -> None:
         while data := os.read(pipe, 1 << 16):
             self._send(Output(rank, stream, data))
 
     def _report_halts(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (event := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-                pid, status = event
+            while (event := os.wait4(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status, used = event
                 self._stopped.pop(pid, None)
                 if pid not in self._ranks or os.WIFCONTINUED(status):
                     continue
+                killed = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
+                short = killed and self._shortage.look()
+                halted = Halted(self._ranks[pid], pid, status, gauges.of_halted(used), short)
                 if os.WIFSTOPPED(status):
-                    self._stopped[pid] = status, time.monotonic()
+                    self._stopped[pid] = halted, time.monotonic()
                 else:
-                    self._send(Halted(self._ranks.pop(pid), pid, status))
-        for pid, (status, since) in list(self._stopped.items()):
+                    del self._ranks[pid]
+                    self._send(halted)
+        for pid, (halted, since) in list(self._stopped.items()):
             if time.monotonic() - since > _STOPPED_SECONDS:
                 del self._stopped[pid]
-                self._send(Halted(self._ranks[pid], pid, status))
+                self._send(halted)
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # _listen notices that the driver has gone

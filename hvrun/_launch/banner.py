@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvrun._launch import logs
-from hvrun._launch.backends.base import Backend
 from hvrun._launch.job import Job
-from hvrun._launch.payload import Payload, format_bytes
+from hvrun._launch.payload import Payload
+from hvrun._units import format_bytes
 
 
-def show(job: Job, parts: Sequence[Payload], backend: Backend, log_folder: Path) -> None:
-    work, size, timeline = job.work, sum(backend.slots), job.settings.timeline
-    lines = [f"Running {work.name} as {size} rank{'s' * (size > 1)} {backend.description}."]
+def show(job: Job, parts: Sequence[Payload], ranks: str, log_folder: Path) -> None:
+    """`ranks` says how many there are, and where."""
+    work, timeline = job.work, job.settings.timeline
+    lines = [f"Running {work.name} as {ranks}."]
     if isinstance(work, Payload):
         lines.append(
             f"Global names pickled with it: {', '.join(work.global_names) or 'none'}. "

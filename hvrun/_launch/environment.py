@@ -55,6 +55,10 @@ def controller(interface: Interface, under_mpi: bool) -> dict[str, str]:
     return {"HOROVOD_CONTROLLER": name, "HOROVOD_CPU_OPERATIONS": name, **chosen}
 
 
+def restarts(done: int, allowed: int) -> dict[str, str]:
+    return {"TORCHELASTIC_RESTART_COUNT": str(done), "TORCHELASTIC_MAX_RESTARTS": str(allowed)}
+
+
 def identity(
     placement: Placement, hostname: str, node: tuple[int, int], meeting_point: Address, job: str
 ) -> dict[str, str]:
@@ -82,8 +86,6 @@ def identity(
         "MASTER_ADDR": meeting_point[0],
         "MASTER_PORT": meeting_point[1],
         "TORCHELASTIC_RUN_ID": job,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return {name: str(value) for name, value in values.items()}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from hvrun._errors import RankError
 from hvrun._launch.logs import Logs
 from hvrun._launch.protocol import Halted, Raised
+from hvrun._units import format_bytes
 
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: "If nobody killed it, it probably ran out of memory: try a smaller batch.",
@@ -36,43 +37,59 @@ class Failure:
     pid: int | None = None
     traceback: str = ""
     exception: bytes = b""
+    is_loss: bool = False
+    """Whether a process, host or connection has gone, as against the user's code going wrong."""
 
     @classmethod
-    def of_exception(cls, rank: int, raised: Raised) -> Failure:
+    def of_exception(cls, rank: int, raised: Raised, told_to: bool) -> Failure:
+        """`told_to` says that the hub had made its operations fail."""
         blame = Blame.LOST_PEER if raised.by_peer else Blame.RAISED
-        return cls(rank, blame, raised.summary, raised.pid, raised.traceback, raised.pickle)
+        loss = raised.by_peer and not told_to
+        return cls(rank, blame, raised.summary, raised.pid, raised.traceback, raised.pickle, loss)
 
     @classmethod
     def of_halt(cls, halted: Halted, seconds: float) -> Failure:
         status, after = halted.status, f"after {seconds:.0f} s"
         if os.WIFSTOPPED(status):
             what = f"was stopped by {_signal_name(os.WSTOPSIG(status))} and not continued."
+        elif halted.out_of_memory:
+            what = (
+                f"ran out of memory, and was killed by SIGKILL {after}. It held "
+                f"{format_bytes(halted.usage.peak_bytes)}. Try a smaller batch, or zero=2."
+            )
         elif os.WIFSIGNALED(status):
             number = os.WTERMSIG(status)
             what = f"was killed by {_signal_name(number)} {after}. {_SIGNAL_HINTS.get(number, '')}"
         else:
             what = f"exited with status {os.WEXITSTATUS(status)} {after}, before it had returned."
-        return cls(halted.rank, Blame.DIED, what.strip(), halted.pid)
+        return cls(halted.rank, Blame.DIED, what.strip(), halted.pid, is_loss=True)
 
     @classmethod
     def of_command(cls, halted: Halted, seconds: float, told_to: bool) -> Failure:
-        """`told_to` says that the hub had made its operations fail, for want of a peer."""
         what, status = cls.of_halt(halted, seconds).what, halted.status
         if os.WIFEXITED(status):
             what = f"failed with exit code {os.WEXITSTATUS(status)} after {seconds:.0f} s."
         elif os.WIFSIGNALED(status):
             what += f" That counts as exit code {128 + os.WTERMSIG(status)}."
-        return cls(halted.rank, Blame.LOST_PEER if told_to else Blame.DIED, what, halted.pid)
+        # A shell reports a signal so. Any other code is most likely an exception's.
+        loss = not os.WIFEXITED(status) or os.WEXITSTATUS(status) - 128 in _SIGNAL_NAMES
+        blame = Blame.LOST_PEER if told_to else Blame.DIED
+        return cls(halted.rank, blame, what, halted.pid, is_loss=loss)
+
+    def headline(self, hostname: str) -> str:
+        place = f"{hostname}, pid {self.pid}" if self.pid else hostname
+        return f"rank {self.rank} ({place}) {self.what}"
 
     def error(self, hostname: str, logs: Logs) -> RankError:
-        place = f"{hostname}, pid {self.pid}" if self.pid else hostname
-        parts = [f"rank {self.rank} ({place}) {self.what}"]
+        parts = [self.headline(hostname)]
         if self.traceback:
             parts.append(self.traceback.strip())
         elif tail := logs.tail(self.rank):
             parts.append(f"Its last output:\n{tail}")
         parts.append(f"Full log: {logs.path(self.rank)}")
-        return RankError("\n\n".join(parts), self.rank)
+        error = RankError("\n\n".join(parts), self.rank)
+        error._by_loss = self.is_loss
+        return error
 
 
 def root_cause(failures: Sequence[Failure]) -> Failure:

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 TASK_VARIABLE = "_HVRUN_GPUS"
 """Spark's addresses of the task's GPUs."""
+OWN_VARIABLE = "_HVRUN_OWN_GPUS"
+"""Their places among the rank's visible ones."""
+
+
+def get_available_devices() -> list[str]:
+    """Return the GPUs that Spark has given this rank's task, as its CUDA numbers them."""
+    return _split(os.environ.get(OWN_VARIABLE, ""))
 
 
 def of_task(environ: Mapping[str, str]) -> list[str]:

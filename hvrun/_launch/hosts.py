@@ -58,18 +58,15 @@ def choose(
     file: str | os.PathLike[str] | None = None,
     script: str | None = None,
     slots: int | None = None,
-    fewest: int | None = None,
 ) -> list[Host]:
-    """Return the hosts that get ranks, from whichever source is given."""
+    """Return the hosts of whichever source is given."""
     if sum(source is not None for source in (listed, file, script)) > 1:
         raise ValueError("Give only one of a host list, a host file and a discovery script.")
     if listed is not None:
-        hosts = parse_list(listed)
-    elif file is not None:
-        hosts = read_file(file)
-    else:
-        hosts = [Host("localhost", ranks)] if script is None else discover(script, slots)
-    return fill(hosts, min(ranks, max(fewest or ranks, sum(host.slots for host in hosts))))
+        return parse_list(listed)
+    if file is not None:
+        return read_file(file)
+    return [Host("localhost", ranks)] if script is None else discover(script, slots)
 
 
 def fill(hosts: Sequence[Host], ranks: int) -> list[Host]:
@@ -77,7 +74,7 @@ def fill(hosts: Sequence[Host], ranks: int) -> list[Host]:
     if ranks < 1:
         raise ValueError(f"The number of processes must be at least 1, not {ranks}.")
     filled, left = [], ranks
-    for name, slots in _merged(hosts).items():
+    for name, slots in merged(hosts).items():
         if taken := min(slots, left):
             filled.append(Host(name, taken))
             left -= taken
@@ -89,7 +86,7 @@ def fill(hosts: Sequence[Host], ranks: int) -> list[Host]:
     return filled
 
 
-def _merged(hosts: Iterable[Host]) -> Counter[str]:
+def merged(hosts: Iterable[Host]) -> Counter[str]:
     slots: Counter[str] = Counter()
     spellings: dict[str, str] = {}
     for host in hosts:

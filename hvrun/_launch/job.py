@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvrun._control import link
@@ -14,6 +14,8 @@ from hvrun._launch.logs import Display
 from hvrun._launch.payload import Payload
 from hvrun._launch.protocol import AgentHello
 from hvrun._settings import Settings
+from hvrun._watch import tracking
+from hvrun._watch.audience import Audience
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Job:
     all_results: bool = False  # or only rank 0's
     own_nodes: bool = False
     """Whether each agent counts as a host, and shows its ranks only its own GPUs."""
+    audience: Audience = field(default_factory=Audience)
 
 
 def configure(env: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
@@ -48,7 +51,7 @@ def configure(env: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
             "A rank can't start a job of its own. If a module starts one when it is imported, "
             "put that call under `if __name__ == '__main__':`."
         )
-    variables = environment.forwarded(os.environ) | dict(env)
+    variables = environment.forwarded(os.environ) | tracking.variables() | dict(env)
     settings = Settings.read(variables)
     if settings.zero and settings.engine == "horovod":
         raise ValueError("ZeRO needs hvrun's own engine, and engine='horovod' was asked for.")

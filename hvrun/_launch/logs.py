@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import functools
 import os
-import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-_LINE_END = re.compile(r"\r\n|\n|\r")
-_UNFINISHED_LINE_SECONDS = 1.0
+from hvrun._launch.screens import FoldingScreen, Screen
+from hvrun._watch import views
+
 _TAIL_BYTES = 4000
 
 
-def show(text: str, file: TextIO | None = None) -> None:
+def show(text: str, file: TextIO | None = None) -> bool:
     """Print on the driver. A closed or narrow-minded terminal is no reason to end a training."""
-    with contextlib.suppress(OSError, ValueError):
+    views.make_room()
+    try:
         print(f"{text}\n", end="", file=file, flush=True)
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def warn(text: str) -> None:
@@ -45,21 +48,31 @@ class Display:
     """By stream, what takes the place of the driver's own."""
     copies: Path | None = None
     """A folder for the lines as shown, by rank and stream."""
+    folded: bool = False
+    """Whether progress bars are folded, and floods capped."""
 
 
 class Logs:
-    def __init__(self, parent: Path | None, display: Display, size: int) -> None:
+    def __init__(self, parent: Path | None, display: Display, view: views.View) -> None:
         self._display = display
-        self._copies = [
-            _start_copies(display.copies, r, size) for r in range(size) if display.copies
-        ]
+        self._view = view
+        self._copies: dict[int, Path] = {}
+        self._width = 0  # of a rank in the name of its copies
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
         prefix = time.strftime("hvrun-%Y%m%d-%H%M%S-")
         self.folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
         self._files: dict[int, BinaryIO] = {}
-        self._screens: dict[tuple[int, str], _Screen] = {}
-        self._write_failed = False
+        self._screens: dict[tuple[int, str], Screen] = {}
+        self._write_failed = self._show_failed = False
+        self.wanted = False
+        """Whether a message has pointed the user to them."""
+
+    def expect(self, size: int) -> None:
+        """Raise OSError if the copies can't be kept."""
+        self._width = self._width or len(str(size - 1))
+        for rank in range(size if self._display.copies else 0):
+            self._copies_of(rank)
 
     def path(self, rank: int) -> Path:
         return self.folder / f"rank.{rank}.log"
@@ -71,12 +84,17 @@ class Logs:
             self._files[rank].write(data)
         if self._display.prefix is not None and data:
             if (rank, stream) not in self._screens:
-                self._screens[rank, stream] = _Screen(functools.partial(self._show, rank, stream))
+                self._screens[rank, stream] = self._make_screen(rank, stream)
             self._screens[rank, stream].write(data)
+
+    def show(self, text: str, file: TextIO | None = None) -> None:
+        if not show(text, file) and not self._show_failed:
+            self._show_failed = self.wanted = True
+            warn(f"Some output can't be shown. The job goes on, with its logs in {self.folder}.")
 
     def tick(self) -> None:
         for screen in self._screens.values():
-            screen.flush(_UNFINISHED_LINE_SECONDS)
+            screen.flush(final=False)
 
     def tail(self, rank: int) -> str:
         """Return the last whole lines that a rank wrote."""
@@ -88,17 +106,45 @@ class Logs:
 
     def close(self) -> None:
         for screen in self._screens.values():
-            screen.flush(0)
+            screen.flush(final=True)
         for file in self._files.values():
             file.close()
+
+    def _make_screen(self, rank: int, stream: str) -> Screen:
+        show_lines = functools.partial(self._show, rank, stream)
+        if not self._display.folded:
+            return Screen(show_lines)
+
+        def left_out(count: int) -> str:
+            self.wanted = True
+            return f"[hvrun: {count:,} lines are left out here, and are in {self.path(rank)}]"
+
+        def show_bar(text: str) -> None:
+            self._view.bars[rank] = text
+            if not text:
+                del self._view.bars[rank]
+
+        return FoldingScreen(show_lines, show_bar if self._view.shows_bars else None, left_out)
+
+    def _copies_of(self, rank: int) -> Path:
+        if rank not in self._copies:
+            assert self._display.copies
+            folder = self._display.copies / f"rank.{rank:0{self._width}}"
+            folder.mkdir(parents=True, exist_ok=True)
+            for stream in ("stdout", "stderr"):
+                (folder / stream).write_bytes(b"")
+            self._copies[rank] = folder
+        return self._copies[rank]
 
     def _show(self, rank: int, stream: str, lines: list[str]) -> None:
         prefix = (self._display.prefix or "").format(rank=rank, stream=stream, time=time.asctime())
         text = "\n".join(prefix + line for line in lines)
-        show(text, self._display.files.get(stream) or getattr(sys, stream))
-        if self._copies:
-            path = self._copies[rank] / stream
-            with self._writing(path.parent), path.open("a", encoding="utf-8") as file:
+        self.show(text, self._display.files.get(stream) or getattr(sys, stream))
+        if copies := self._display.copies:
+            with (
+                self._writing(copies),
+                (self._copies_of(rank) / stream).open("a", encoding="utf-8") as file,
+            ):
                 print(text, file=file)
 
     @contextlib.contextmanager
@@ -109,38 +155,3 @@ class Logs:
             if not self._write_failed:
                 self._write_failed = True
                 warn(f"The logs in {folder} will be incomplete: {error}")
-
-
-def _start_copies(parent: Path, rank: int, size: int) -> Path:
-    folder = parent / f"rank.{rank:0{len(str(size - 1))}}"
-    folder.mkdir(parents=True, exist_ok=True)
-    for stream in ("stdout", "stderr"):
-        (folder / stream).write_bytes(b"")
-    return folder
-
-
-class _Screen:
-    """One stream of one rank, cut into lines."""
-
-    def __init__(self, show: Callable[[list[str]], None]) -> None:
-        self._show = show
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._unfinished = ""
-        self._since = 0.0
-        self._line_shown = False  # so the line ending that comes next adds no empty line
-
-    def write(self, data: bytes) -> None:
-        text = self._decoder.decode(data)
-        *lines, rest = _LINE_END.split(self._unfinished + text)
-        if lines or not self._unfinished:
-            self._since = time.monotonic()
-        if lines and not lines[0] and (self._line_shown or text.startswith("\r")):
-            del lines[0]
-        self._unfinished, self._line_shown = rest, text.endswith("\r")
-        if lines:
-            self._show(lines)
-
-    def flush(self, older_than: float) -> None:
-        if self._unfinished and time.monotonic() - self._since >= older_than:
-            self._show([self._unfinished])
-            self._unfinished, self._line_shown = "", True

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from hvrun._launch import captures
 from hvrun._launch.per_rank import Deliver, PerRank
 from hvrun._launch.pickler import Pickler, Unpickler, pickled_size
+from hvrun._units import format_bytes
 
 _LARGE_BYTES = 10 << 20
 Surroundings = Callable[[], contextlib.AbstractContextManager[object]]
@@ -36,14 +37,6 @@ class Payload:
     imports: set[str]
     sources: dict[str, list[str]]
     per_rank: list[PerRank]  # the pickle has only their indexes
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} GiB"
 
 
 def pack_call(

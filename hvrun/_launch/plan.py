@@ -9,15 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from hvrun._control import host, network
-from hvrun._control.channel import Address
-from hvrun._control.messages import Welcome
+from hvrun._control.messages import Seat, Welcome
 from hvrun._control.placement import place
 from hvrun._errors import RankError
 from hvrun._launch import environment, gpus, modules
 from hvrun._launch.backends.base import Backend
 from hvrun._launch.job import Command, Job
 from hvrun._launch.payload import Payload
-from hvrun._launch.protocol import AgentHello, Call, Start
+from hvrun._launch.protocol import AgentHello, Call, Start, Watch
 
 _GENERATIONS = 1_000_000  # that one process of a command may use
 
@@ -71,7 +70,7 @@ class Plan:
     def start(self, agent: AgentHello) -> Start:
         ranks, station = self.ranks_of(agent.index), agent.station
         interface, under_mpi = self._interfaces[agent.index], self._backend.under_mpi
-        chosen = self._gpus(self.hosts[ranks[0]]) | self._backend.variables | self._job.variables
+        chosen = self._gpus(agent) | self._backend.variables | self._job.variables
         sharing = sum(other.station.host == station.host for other in self.agents)
         defaults = environment.thread_counts(agent.cores, sharing, chosen)
         # Spark sets this one in every task, so what an agent inherits isn't the user's choice.
@@ -82,24 +81,28 @@ class Plan:
         if self._rendezvous:
             chosen |= self._rendezvous.variables(station.reached)
         return Start(
-            variables={rank: chosen | self._identity(rank) for rank in ranks},
+            variables={rank: chosen | self.identity(rank) for rank in ranks},
             defaults=environment.networking(interface, under_mpi) | defaults,
             commands={rank: self._commands[rank] for rank in ranks if self._commands},
             folder=self._folder if self._commands and self._backend.same_paths else None,
             modules=b"" if station.host == self._driver_host else self._modules,
-            neighbour=self._neighbour(agent),
             patience=self._job.settings.host_timeout,
         )
 
-    def greet(self, rank: int) -> list[object]:
+    def welcome(self, rank: int, turn: int, seat: Seat | None) -> Welcome:
+        """Nothing that is said in one turn can be taken for something of another."""
+        return Welcome(
+            hosts=self.hosts,
+            interface=self._interfaces[self.agents[rank].index],
+            under_mpi=self._backend.under_mpi and self._job.settings.engine == "builtin",
+            generation=_GENERATIONS * turn,
+            seat=seat,
+        )
+
+    def greet(self, rank: int, seat: Seat | None = None) -> list[object]:
         """Return a rank's first messages. A command may run several programs in turn."""
         agent, work = self.agents[rank], self._job.work
-        welcome = Welcome(
-            hosts=self.hosts,
-            interface=self._interfaces[agent.index],
-            under_mpi=self._backend.under_mpi and self._job.settings.engine == "builtin",
-            generation=_GENERATIONS * self._connections[rank],
-        )
+        welcome = self.welcome(rank, self._connections[rank], seat)
         self._connections[rank] += 1
         if isinstance(work, Command):
             return [welcome]
@@ -119,6 +122,27 @@ class Plan:
         )
         return [welcome, call]
 
+    def identity(self, rank: int, local_rank: int | None = None) -> dict[str, str]:
+        first, name = self.agents[0], self.hosts[rank]
+        meeting_point = (self._interfaces[first.index].address, first.torch_port)
+        node = (self._nodes[name], len(self._nodes))
+        placement = place(rank, self.hosts, local_rank)
+        return environment.identity(placement, name, node, meeting_point, self._name)
+
+    def watch(self, agent: AgentHello) -> Watch | None:
+        """The first agents of the machines form a ring, which any split of them must cut."""
+        firsts: dict[str, int] = {}
+        for rank, each in enumerate(self.agents):
+            firsts.setdefault(each.station.host, rank)
+        ring = list(firsts.values())
+        own = firsts[agent.station.host]
+        if len(ring) == 1 or self.agents[own] is not agent:
+            return None
+        rank = ring[(ring.index(own) + 1) % len(ring)]
+        other = self.agents[rank]
+        address = (self._interfaces[other.index].address, other.probe_port)
+        return Watch(self.hosts[rank], address, self._job.settings.host_timeout)
+
     def _check(self) -> None:
         if self._job.settings.transport == "shm" and len(self._nodes) > 1:
             raise ValueError(
@@ -131,30 +155,13 @@ class Plan:
                     f"{host.python_version()}. A function can't be sent to another version."
                 )
 
-    def _identity(self, rank: int) -> dict[str, str]:
-        first, name = self.agents[0], self.hosts[rank]
-        meeting_point = (self._interfaces[first.index].address, first.torch_port)
-        node = (self._nodes[name], len(self._nodes))
-        return environment.identity(place(rank, self.hosts), name, node, meeting_point, self._name)
-
-    def _gpus(self, name: str) -> dict[str, str]:
+    def _gpus(self, own: AgentHello) -> dict[str, str]:
+        name = self.hosts[self.agents.index(own)]
         pairs = zip(self.hosts, self.agents, strict=True)
         tasks = {agent.index: self._devices[agent.index] for each, agent in pairs if each == name}
         listed = gpus.in_local_rank_order(list(tasks.values()))
-        return {gpus.VISIBLE: listed} if listed else {}
-
-    def _neighbour(self, agent: AgentHello) -> tuple[str, Address] | None:
-        """The first agents of the machines form a ring, which any split of them must cut."""
-        firsts: dict[str, int] = {}
-        for rank, each in enumerate(self.agents):
-            firsts.setdefault(each.station.host, rank)
-        ring = list(firsts.values())
-        own = firsts[agent.station.host]
-        if len(ring) == 1 or self.agents[own] is not agent:
-            return None
-        rank = ring[(ring.index(own) + 1) % len(ring)]
-        other = self.agents[rank]
-        return self.hosts[rank], (self._interfaces[other.index].address, other.probe_port)
+        places = ",".join(str(listed.split(",").index(gpu)) for gpu in self._devices[own.index])
+        return {gpus.VISIBLE: listed, gpus.OWN_VARIABLE: places} if listed else {}
 
 
 def _resolve_gpus(agents: Sequence[AgentHello]) -> list[tuple[str, ...]]:

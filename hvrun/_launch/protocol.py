@@ -30,8 +30,16 @@ class Start:
     commands: dict[int, list[str]]  # by rank; none if the ranks call a function
     folder: str | None  # in which commands run
     modules: bytes  # a zip of the user's modules, for a host that can't see the driver's files
-    neighbour: tuple[str, Address] | None  # the next host, which this agent keeps an eye on
-    patience: float  # seconds for which the driver or the neighbour may be out of reach
+    patience: float  # seconds for which the driver may be out of reach
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Supervisor to agent: keep an eye on the next host."""
+
+    name: str
+    address: Address
+    patience: float
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,17 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What a rank's process has used so far."""
+
+    cpu_seconds: float
+    memory_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
 class Heartbeat:
-    pass
+    usage: dict[int, Usage]  # by rank
 
 
 @dataclass(frozen=True)
@@ -72,6 +89,8 @@ class Halted:
     rank: int
     pid: int
     status: int  # as from os.waitpid
+    usage: Usage
+    out_of_memory: bool  # the kernel has just killed something for that reason
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from hvrun import _aliases
-from hvrun._control import membership, mpi_world
+from hvrun._control import membership, mpi_world, progress
 from hvrun._errors import PeerError
 from hvrun._launch import adaptations, payload
 from hvrun._launch.protocol import Call, Raised, Returned
@@ -30,6 +30,7 @@ def main() -> None:
     if call is None:  # the driver has left
         return
     _resemble_driver(call)
+    progress.start()
 
     definitions: list[Any] = []
     outcome: Returned | Raised
@@ -52,6 +53,7 @@ def main() -> None:
     mpi_world.unlink_segments()  # of an MPI that an installed Horovod or the user has started
     signal.signal(signal.SIGTERM, _exit_without_waiting)
     atexit.register(signal.signal, signal.SIGTERM, signal.SIG_DFL)  # so no handler runs twice
+    progress.send()
     own_link.send(outcome)
     # A rank that raised is never dismissed. Its exit would fail its peers and blur the cause.
     own_link.receive()

@@ -1,20 +1,19 @@
-"""See a job through, on the caller's thread, from starting its agents to its result or error."""
+"""See one try of a job through, on the caller's thread, from its agents' start to its end."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import functools
 import math
-import shutil
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from hvrun._control.hub import Hub
-from hvrun._control.messages import Log, RankHello
+from hvrun._control.messages import Log, Pulse, RankHello
 from hvrun._control.switchboard import Disconnected, Peer, Switchboard
-from hvrun._control.ticket import Ticket
 from hvrun._errors import RankError
-from hvrun._launch import banner, logs, payload
+from hvrun._launch import logs, payload
 from hvrun._launch.backends.base import Backend
 from hvrun._launch.failures import Blame, Failure, root_cause
 from hvrun._launch.job import Command, Job
@@ -24,6 +23,7 @@ from hvrun._launch.protocol import (
     Dismiss,
     Finished,
     Halted,
+    Heartbeat,
     Output,
     Raised,
     Returned,
@@ -41,139 +41,183 @@ _EXIT_SECONDS = 3.0  # that a program may take from leaving its peers to exiting
 _SILENT_SECONDS = 2.5  # without a heartbeat, after which an agent is not waited for at the end
 
 
-def run(job: Job, backend: Backend) -> list[Any]:
-    """Return the wanted results by rank, or raise RankError. Nothing of the job is left running."""
-    with contextlib.ExitStack() as cleanup:
-        parts = []
-        if not isinstance(job.work, Command):
-            deliver = functools.partial(backend.deliver, cleanup=cleanup)
-            parts = payload.pack_parts(job.work, sum(backend.slots), deliver)
-        return _Supervisor(job, parts, backend, cleanup).run()
+class Supervisor(abc.ABC):
+    """Turns what agents and ranks say into results and failures. Subclasses decide who runs.
 
+    A process is known by a number, which is its rank unless the job is elastic.
+    """
 
-class _Supervisor:
-    _plan: Plan  # made when the last agent reports, before any rank exists
+    _hub: Hub  # made before any rank exists
 
-    def __init__(
-        self,
-        job: Job,
-        parts: list[payload.Payload],
-        backend: Backend,
-        cleanup: contextlib.ExitStack,
-    ) -> None:
+    def __init__(self, job: Job, job_logs: logs.Logs, cleanup: contextlib.ExitStack) -> None:
         self._job = job
-        self._runs_command = isinstance(job.work, Command)
-        self._parts = parts
-        self._backend = backend
+        self._logs = job_logs
         self._cleanup = cleanup
-        self._size = sum(backend.slots)
-        self._log_dir = job.log_dir or job.settings.log_dir
-        self._logs = logs.Logs(self._log_dir, job.display, self._size)
-        self._board = Switchboard(backend.listen_host, lambda rank: self._plan.greet(rank))
-        self._hub = Hub(
-            self._size,
-            job.settings,
-            lambda rank, message: self._board.send(Peer("rank", rank), message),
-            logs.warn,
-        )
+        self._audience = job.audience
+        self._runs_command = isinstance(job.work, Command)
+        self._board = Switchboard(self._greet)
         self._began = self._last_tick = time.monotonic()
         self._deadline = math.inf
-        self._hellos: dict[int, AgentHello] = {}
+        self.started = False
+        """Whether ranks have been started."""
         self._silence: dict[int, float] = {}  # seconds, of each agent that is connected
+        self._hosts: dict[int, str] = {}
         self._results: dict[int, bytes] = {}
         self._exited: set[int] = set()
         self._failures: list[Failure] = []
 
     def run(self) -> list[Any]:
+        """Return the wanted results by rank, or raise RankError. Nothing is left running."""
         with contextlib.ExitStack() as cleanup:  # each step runs even if another is interrupted
-            for step in (self._close_logs, self._backend.stop, self._board.close, self._stop):
+            for step in (self._stop_backends, self._board.close, self._stop_agents):
                 cleanup.callback(step)
-            if self._job.display.announce:
-                banner.show(self._job, self._parts, self._backend, self._logs.folder)
-            self._backend.start(Ticket(self._backend.hosts, self._board.port, self._board.secret))
-            while time.monotonic() < self._deadline and len(self._exited) < self._size:
+            self._launch()
+            while time.monotonic() < self._deadline and not self._is_over():
                 if event := self._board.receive(_TICK_SECONDS):
                     self._handle(*event)
                 self._tick()
         if self._failures:
             raise self._error(root_cause(self._failures))
-        return [self._result(rank) for rank, data in sorted(self._results.items()) if data]
+        return [self._result(number) for number in self._ranks() if self._results[number]]
+
+    @abc.abstractmethod
+    def _launch(self) -> None:
+        """Begin starting agents."""
+
+    @abc.abstractmethod
+    def _arrive(self, hello: AgentHello) -> None: ...
+
+    @abc.abstractmethod
+    def _advance(self) -> None:
+        """Called often, for as long as the job goes on."""
+
+    @abc.abstractmethod
+    def _greet(self, number: int) -> list[object]: ...
+
+    @abc.abstractmethod
+    def _ranks(self) -> Sequence[int]:
+        """Return each rank's number."""
+
+    @abc.abstractmethod
+    def _lose_agent(self, index: int, what: str) -> None: ...
+
+    @abc.abstractmethod
+    def _miss_host(self, index: int, message: Unreachable) -> None: ...
+
+    @abc.abstractmethod
+    def _definitions(self, number: int) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def _stop_backends(self) -> None: ...
+
+    def _start_agents(self, backend: Backend, first_index: int) -> None:
+        backend.start(self._board.ticket(backend.hosts, backend.listen_host).numbered(first_index))
+
+    def _make_plan(
+        self, parts: Sequence[payload.Payload], backend: Backend, agents: Sequence[AgentHello]
+    ) -> Plan:
+        return Plan(self._job, parts, backend, agents, self._logs.folder.name, self._cleanup)
+
+    def _open_hub(self) -> None:
+        ranks = list(self._ranks())
+        self._rank_of = {number: rank for rank, number in enumerate(ranks)}
+        self._hub = Hub(
+            len(ranks),
+            self._job.settings,
+            lambda rank, message: self._board.send(Peer("rank", ranks[rank]), message),
+            logs.warn,
+        )
+        if not self.started:
+            self.started, self._began = True, time.monotonic()
+        self._audience.set_phase("running", len(ranks))
+
+    def _enrol(self, number: int, host: str) -> None:
+        self._hosts[number] = host
+        self._logs.write(number, "stdout", b"")
+        self._audience.ledger.begin(number, host)
+
+    def _is_over(self) -> bool:
+        return self.started and self._exited.issuperset(self._ranks())
 
     def _handle(self, peer: Peer, message: object) -> None:
         if peer.role == "agent" and peer.number in self._silence:
             self._silence[peer.number] = 0.0
-        if self._show(message):
-            return
+        self._observe(peer, message)
         if peer.role == "agent":
             self._handle_agent(peer.number, message)
-            return
+        elif not isinstance(message, Log | Pulse):
+            self._handle_rank(peer.number, message)
+
+    def _observe(self, peer: Peer, message: object) -> None:
+        ledger = self._audience.ledger
+        match message:
+            case Output(number, stream, data):
+                self._logs.write(number, stream, data)
+            case Log(text):
+                self._logs.show(text)
+            case Pulse(steps, waited, gpu_bytes, metrics):
+                self._audience.record(metrics)
+                ledger.advance(peer.number, steps, waited, gpu_bytes)
+            case Heartbeat(usage):
+                for number, used in usage.items():
+                    ledger.measure(number, used.cpu_seconds, used.memory_bytes, used.peak_bytes)
+            case Halted(number, usage=used):
+                ledger.measure(number, used.cpu_seconds, None, used.peak_bytes)
+
+    def _handle_rank(self, number: int, message: object) -> None:
         match message:
             case RankHello():
-                self._hub.greet(peer.number)
+                self._hub.greet(self._rank_of[number])
             case Returned(pickle):
-                self._results[peer.number] = pickle
-                self._board.send(peer, Dismiss())
-                if len(self._results) == self._size:
-                    self._end_within(_GRACE_SECONDS)
+                self._board.send(Peer("rank", number), Dismiss())
+                self._finish(number, pickle)
             case Raised():
-                self._fail(Failure.of_exception(peer.number, message))
+                self._audience.ledger.end(number, "raised")
+                self._fail(Failure.of_exception(number, message, self._was_aborted(number)))
             case Disconnected() if not self._runs_command:  # if it has died, its agent says how
-                self._fail(Failure(peer.number, Blame.LOST_PEER, "lost its link to the driver."))
+                what = "lost its link to the driver."
+                self._fail(Failure(number, Blame.LOST_PEER, what, is_loss=True))
             case _:
-                self._hub.handle(peer.number, message)
+                self._hub.handle(self._rank_of[number], message)
 
     def _handle_agent(self, index: int, message: object) -> None:
         match message:
             case AgentHello():
-                self._hellos[index], self._silence[index] = self._backend.amend(message), 0.0
-                if self._started:
-                    self._start_ranks()
+                self._silence[index] = 0.0
+                self._arrive(message)
             case Halted():
                 self._halt(message)
-            case Unstartable(rank, reason):
-                self._fail(Failure(rank, Blame.DIED, f"could not be started: {reason}."))
-            case Unreachable(neighbour, address, reason):
-                what = f"can't reach the host {neighbour} at {address}: {reason}."
-                self._fail(Failure(self._plan.ranks_of(index)[0], Blame.LOST_PEER, what))
+            case Unstartable(number, reason):
+                self._fail(Failure(number, Blame.DIED, f"could not be started: {reason}."))
+            case Unreachable():
+                self._miss_host(index, message)
             case Disconnected() if index in self._silence:
+                del self._silence[index]
                 self._lose_agent(index, "was lost: its agent, Spark task or host has gone.")
 
     def _halt(self, halted: Halted) -> None:
-        rank = halted.rank
-        self._exited.add(rank)
-        seconds = time.monotonic() - self._began
-        if not self._runs_command:
-            self._fail(Failure.of_halt(halted, seconds))
-        elif halted.status:
-            told_to = rank in self._hub.aborted
+        number, seconds = halted.rank, time.monotonic() - self._began
+        self._exited.add(number)
+        if self._runs_command and not halted.status:
+            self._finish(number, b"")
+            if number in self._rank_of:
+                self._hub.finish(self._rank_of[number])
+            return
+        self._audience.ledger.end(number, "out of memory" if halted.out_of_memory else "died")
+        if self._runs_command:
+            told_to = self._was_aborted(number)
             self._fail(Failure.of_command(halted, seconds, told_to), _EXIT_SECONDS * told_to)
         else:
-            self._results[rank] = b""
-            self._hub.finish(rank)
+            self._fail(Failure.of_halt(halted, seconds))
 
-    def _show(self, message: object) -> bool:
-        match message:
-            case Output(rank, stream, data):
-                self._logs.write(rank, stream, data)
-            case Log(text):
-                logs.show(text)
-            case _:
-                return False
-        return True
+    def _was_aborted(self, number: int) -> bool:
+        return self._rank_of.get(number) in self._hub.aborted
 
-    @property
-    def _started(self) -> bool:
-        return len(self._hellos) == len(self._backend.slots)
-
-    def _start_ranks(self) -> None:
-        agents = [self._hellos[index] for index in sorted(self._hellos)]
-        name = self._logs.folder.name
-        self._plan = Plan(self._job, self._parts, self._backend, agents, name, self._cleanup)
-        self._began = time.monotonic()
-        for rank in range(self._size):
-            self._logs.write(rank, "stdout", b"")
-        for agent in agents:
-            self._board.send(Peer("agent", agent.index), self._plan.start(agent))
+    def _finish(self, number: int, pickle: bytes) -> None:
+        self._results[number] = pickle
+        self._audience.ledger.end(number, "returned")
+        if self._results.keys() >= set(self._ranks()):
+            self._end_within(_GRACE_SECONDS)
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -185,25 +229,14 @@ class _Supervisor:
         for index in [] if self._board.is_behind() else list(self._silence):
             self._silence[index] += elapsed
             if self._silence[index] > patience:
+                del self._silence[index]
                 self._lose_agent(index, f"was lost: its host was silent for {patience:g} s.")
-        self._hub.tick()
+        if self.started:
+            self._hub.tick()
         self._logs.tick()
+        self._audience.tick()
         if self._deadline == math.inf:
-            self._check_backend()
-
-    def _check_backend(self) -> None:
-        absent = set(range(len(self._backend.slots))) - self._hellos.keys()
-        self._backend.check(absent, time.monotonic() - self._began)
-
-    def _lose_agent(self, index: int, what: str) -> None:
-        del self._silence[index]
-        if not self._started:
-            self._check_backend()  # which may have ended this agent, for another host's fault
-            hostname = self._hellos[index].station.hostname
-            raise RankError(f"Before it began, a rank on {hostname} {what}")
-        for rank in self._plan.ranks_of(index):
-            self._exited.add(rank)
-            self._fail(Failure(rank, Blame.DIED, f"{what}\n{self._backend.output(index)}".strip()))
+            self._advance()
 
     def _fail(self, failure: Failure, settle: float | None = None) -> None:
         if failure.rank not in self._results:  # whatever happens later, its work is done
@@ -213,8 +246,8 @@ class _Supervisor:
     def _end_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
-    def _stop(self) -> None:
-        """Have the agents end every process, and take in the last of the output."""
+    def _stop_agents(self) -> None:
+        """Have them end every process, and take in the last of the output."""
         for index in self._silence:
             self._board.send(Peer("agent", index), Stop())
         waiting = {index for index, seconds in self._silence.items() if seconds < _SILENT_SECONDS}
@@ -222,31 +255,27 @@ class _Supervisor:
         while waiting and time.monotonic() < deadline:
             if event := self._board.receive(_TICK_SECONDS):
                 peer, message = event
-                self._show(message)
+                self._observe(peer, message)
                 if peer.role == "agent" and isinstance(message, Finished | Disconnected):
                     waiting.discard(peer.number)
-
-    def _close_logs(self) -> None:
-        self._logs.close()
-        if not (self._failures or self._log_dir or self._job.display.announce):
-            shutil.rmtree(self._logs.folder, ignore_errors=True)  # nobody has been told of it
+        for number in self._hosts:
+            self._audience.ledger.end(number, "stopped")
 
     def _error(self, failure: Failure) -> RankError:
-        error = failure.error(self._plan.hosts[failure.rank], self._logs)
+        error = failure.error(self._hosts[failure.rank], self._logs)
         if failure.exception:
             # The driver may lack the exception's module. The message has the traceback anyway.
             with contextlib.suppress(Exception):
                 error.__cause__ = self._unpack(failure.rank, failure.exception)
         return error
 
-    def _result(self, rank: int) -> Any:
+    def _result(self, number: int) -> Any:
         try:
-            return self._unpack(rank, self._results[rank])
+            return self._unpack(number, self._results[number])
         except Exception as error:
-            message = f"rank {rank} returned a value that the driver can't unpickle: {error!r}"
-            raise RankError(message, rank) from error
+            message = f"rank {number} returned a value that the driver can't unpickle: {error!r}"
+            raise RankError(message, number) from error
 
-    def _unpack(self, rank: int, data: bytes) -> Any:
+    def _unpack(self, number: int, data: bytes) -> Any:
         assert isinstance(self._job.work, payload.Payload)
-        definitions = self._parts[rank].definitions + self._job.work.definitions
-        return payload.unpack_result(data, definitions)
+        return payload.unpack_result(data, self._definitions(number) + self._job.work.definitions)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -46,7 +48,22 @@ class Gloo(Network):
         options._threads = 1
         options._timeout = _NEVER
         self._store = _Store(meeting)
-        self._group = backend(self._store, self._index, self._size, options)
+        # A peer that dies while they connect would keep this thread in Gloo for good.
+        made: Future[Any] = Future()
+
+        def connect() -> None:
+            try:
+                made.set_result(backend(self._store, self._index, self._size, options))
+            except Exception as error:
+                made.set_exception(error)
+
+        threading.Thread(target=connect, name="hvrun-gloo", daemon=True).start()
+        while not wait([made], WAKE_SECONDS).done:
+            self._check()
+        if isinstance(error := made.exception(), RuntimeError):
+            self._check()
+            self._broke(error)
+        self._group = made.result()
 
     def _sum(self, floats: Array) -> None:
         self._finish(self._group.allreduce([torch.from_numpy(floats)]))

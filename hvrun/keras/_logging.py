@@ -6,12 +6,41 @@ import contextlib
 import time
 from typing import Any
 
+from hvrun._control import progress
 from hvrun._control.driver_log import log_to_driver
 from hvrun.keras._callback import Callback, Logs
 
+_LOG_SECONDS = 0.25
 
-class LogCallback(Callback):
-    """Report each epoch, and with `per_batch_log` each batch. Most programs add it on rank 0."""
+
+class ProgressCallback(Callback):
+    """Give the steps and metrics of `fit` to the live view, the report and MLflow."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps_before = progress.steps
+        self._logged_at = 0.0
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._steps_before = progress.steps
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        progress.steps = self._steps_before + batch + 1
+        if time.monotonic() - self._logged_at > _LOG_SECONDS:  # reading a value may wait for a GPU
+            self._log(logs)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._log(logs)
+
+    def _log(self, logs: Logs) -> None:
+        self._logged_at = time.monotonic()
+        for name, value in (logs or {}).items():
+            with contextlib.suppress(TypeError):  # such as a metric for each class
+                progress.log_metrics({name: value})
+
+
+class LogCallback(ProgressCallback):
+    """Also print each epoch on the driver, and with `per_batch_log` each batch."""
 
     def __init__(self, per_batch_log: bool = False) -> None:
         super().__init__()
@@ -19,14 +48,17 @@ class LogCallback(Callback):
         self._began = time.monotonic()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_begin(epoch, logs)
         self._began = time.monotonic()
         log_to_driver(f"Epoch {self._count(epoch, 'epochs')}")
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        super().on_batch_end(batch, logs)
         if self.per_batch_log:
             log_to_driver(f"Batch {self._count(batch, 'steps')}{_describe(logs)}")
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
         seconds = time.monotonic() - self._began
         log_to_driver(f"Epoch {self._count(epoch, 'epochs')} - {seconds:.1f} s{_describe(logs)}")
 

@@ -2,7 +2,7 @@
 
 from hvrun.keras._api import BestModelCheckpoint
 from hvrun.keras._broadcasting import BroadcastGlobalVariablesCallback
-from hvrun.keras._logging import LogCallback
+from hvrun.keras._logging import LogCallback, ProgressCallback
 from hvrun.keras._metrics import MetricAverageCallback
 from hvrun.keras._schedules import LearningRateScheduleCallback, LearningRateWarmupCallback
 
@@ -13,4 +13,5 @@ __all__ = [
     "LearningRateWarmupCallback",
     "LogCallback",
     "MetricAverageCallback",
+    "ProgressCallback",
 ]

@@ -5,6 +5,7 @@ from hvrun._engine.handles import poll, synchronize
 from hvrun._engine.objects import allgather_object, broadcast_object
 from hvrun._engine.operations import Operations as _Operations
 from hvrun._engine.operations import barrier, join
+from hvrun.numpy import elastic
 from hvrun.numpy._bridge import Compression
 from hvrun.numpy._bridge import NumpyBridge as _NumpyBridge
 

@@ -50,7 +50,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def start(self, ticket: Ticket) -> None:
-        """Begin starting the agents, giving each the ticket with its own index."""
+        """Begin starting the agents, giving each the ticket with its index added."""
 
     def amend(self, hello: AgentHello) -> AgentHello:
         """Add what the agent itself can't know."""

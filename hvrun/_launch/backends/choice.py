@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from hvrun._launch.backends.base import Backend
 from hvrun._launch.backends.direct import DirectBackend
+from hvrun._launch.backends.spark_tasks import TaskBackend
 from hvrun._launch.backends.ssh import Ssh
 from hvrun._launch.hosts import Host
 from hvrun._settings import Settings
@@ -32,16 +33,24 @@ def on_spark(
     tasks: int, settings: Settings, per_task: int = 1, python: str = "", mpi_args: str = ""
 ) -> Backend:
     """With no number of tasks, take every slot."""
+    from hvrun._launch.backends.spark_mpi import SparkMpiBackend
+
+    backend = in_tasks(tasks, settings, per_task, python)
+    if settings.transport == "mpi":
+        return SparkMpiBackend(backend, settings, _words(mpi_args))
+    return backend
+
+
+def in_tasks(
+    tasks: int, settings: Settings, per_task: int = 1, python: str = "", optional: bool = False
+) -> TaskBackend:
     from hvrun._launch.backends import spark_session
     from hvrun._launch.backends.spark import SparkBackend
     from hvrun._launch.backends.spark_connect import ConnectBackend
-    from hvrun._launch.backends.spark_mpi import SparkMpiBackend
 
     cls = ConnectBackend if spark_session.is_remote() else SparkBackend
-    backend = cls(tasks, per_task, settings, python)
+    backend = cls(tasks, per_task, settings, python, optional)
     spark_session.refuse_under_ssl()
-    if settings.transport == "mpi":
-        return SparkMpiBackend(backend, settings, _words(mpi_args))
     return backend
 
 

@@ -44,7 +44,7 @@ class DirectBackend(Backend):
     def start(self, ticket: Ticket) -> None:
         hvrun_zip = b"" if all(self._local) else modules.zip_hvrun()
         for index, name in enumerate(self._targets):
-            own = ticket.numbered(index).encode()
+            own = ticket.numbered(ticket.index + index).encode()
             if self._local[index]:
                 argv, stdin = _entry.command(_entry.AGENT, self._python), own
             else:

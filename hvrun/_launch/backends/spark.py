@@ -15,14 +15,16 @@ from hvrun._settings import Settings
 
 
 class SparkBackend(TaskBackend):
-    def __init__(self, tasks: int, per_task: int, settings: Settings, python: str) -> None:
+    def __init__(
+        self, tasks: int, per_task: int, settings: Settings, python: str, optional: bool = False
+    ) -> None:
         timeout = settings.spark_timeout
         self._spark = spark = spark_session.context(tasks)
         # Spark runs no barrier job then. The supervisor waits for all the tasks anyway.
-        self._barrier = not spark_session.allocates_dynamically(spark)
-        super().__init__(
-            [per_task] * spark_session.claim_size(spark, tasks, timeout), timeout, python
-        )
+        self._barrier = not (optional or spark_session.allocates_dynamically(spark))
+        size = tasks if optional else spark_session.claim_size(spark, tasks, timeout)
+        super().__init__([per_task] * size, timeout, python)
+        self.optional = optional
         self.description = f"in a Spark {'barrier ' * self._barrier}job on {spark.master}"
         conf = spark.getConf()
         self._bound = None

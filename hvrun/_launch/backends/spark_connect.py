@@ -20,14 +20,17 @@ class ConnectBackend(TaskBackend):
         "Run it in the cluster's network, or name its interface in HOROVOD_GLOO_IFACE."
     )
 
-    def __init__(self, tasks: int, per_task: int, settings: Settings, python: str) -> None:
+    def __init__(
+        self, tasks: int, per_task: int, settings: Settings, python: str, optional: bool = False
+    ) -> None:
         if not tasks:
             raise ValueError("Spark Connect doesn't tell how many slots it has, so np can't be 0.")
         super().__init__([per_task] * tasks, settings.spark_timeout, python)
         self._spark: Any = SparkSession.active()
         master = spark_session.setting("spark.master")
         in_process = master.partition("[")[0] == "local"
-        self._barrier = in_process or not spark_session.is_on("spark.dynamicAllocation.enabled")
+        dynamic = not in_process and spark_session.is_on("spark.dynamicAllocation.enabled")
+        self.optional, self._barrier = optional, not (optional or dynamic)
         self.description = f"in a Spark {'barrier ' * self._barrier}job, through Spark Connect"
         if not (master.startswith("local") and ssh.is_local(self._spark.client.host)):
             self.hosts = network.offer(network.interfaces(), settings.interfaces)

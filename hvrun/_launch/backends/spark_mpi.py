@@ -18,7 +18,7 @@ from pathlib import Path
 
 from hvrun import _entry
 from hvrun._control.ticket import Ticket
-from hvrun._launch import spawning, supervisor
+from hvrun._launch import course, spawning
 from hvrun._launch.backends.base import Backend
 from hvrun._launch.backends.mpirun import Mpirun
 from hvrun._launch.backends.spark_tasks import TaskBackend
@@ -64,7 +64,7 @@ class SparkMpiBackend(Backend):
             command = Command("mpirun", lambda agents: self._launch(agents, ticket))
             job = Job(command, {}, self._settings, Display(None, announce=False))
             try:
-                supervisor.run(job, self._tasks)
+                course.run(job, lambda: self._tasks)
             except Exception as error:
                 self._error = error
 

@@ -104,6 +104,12 @@ def is_in_process(spark: SparkContext) -> bool:
     return re.fullmatch(r"local(\[.*\])?", spark.master or "") is not None
 
 
+def count_all(timeout: float) -> int:
+    if is_remote():
+        raise ValueError("Spark Connect doesn't tell how many slots it has, so give a number.")
+    return claim_size(context(0), 0, timeout)
+
+
 def _claim_dynamically(spark: SparkContext, ranks: int) -> int:
     """Executors come when there are tasks, so only the most that may come is known."""
     conf = spark.getConf()

@@ -35,6 +35,8 @@ class TaskBackend(Backend):
     same_paths = False
     driver_gpus: Sequence[str] = ()
     """For a master that runs tasks in the driver, and gives them no GPUs of their own."""
+    optional = False
+    """Whether the job can do without these tasks, which then wait for slots as long as it runs."""
     unreachable_advice = "Executors must be able to connect to any port of the driver."
 
     def __init__(self, slots: list[int], timeout: float, python: str) -> None:
@@ -71,7 +73,7 @@ class TaskBackend(Backend):
         return Delivery(str(len(self.frames) - 1), spooled=True)
 
     def start(self, ticket: Ticket) -> None:
-        tickets = [ticket.numbered(index).encode() for index in range(len(self.slots))]
+        tickets = [ticket.numbered(ticket.index + n).encode() for n in range(len(self.slots))]
         task = _make_task(tickets, self.python, list(self.driver_gpus), self.slots[0])
 
         def submit() -> None:
@@ -93,7 +95,7 @@ class TaskBackend(Backend):
         self._running = not absent
         if self._error is not None:
             raise self._error
-        if not absent or self._submitted is None:
+        if not absent or self._submitted is None or self.optional:
             return
         waited = time.monotonic() - self._submitted
         if waited > min(self._timeout, self._next_notice) and self.frames and self.has_slots():

@@ -1,0 +1,1 @@
+"""The part of the elastic API that needs no framework."""

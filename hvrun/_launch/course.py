@@ -1,0 +1,82 @@
+"""Run a job from its first try to its last, with one set of logs and one report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hvrun._errors import RankError
+from hvrun._launch import environment, logs
+from hvrun._launch.backends.base import Backend
+from hvrun._launch.elastic.supply import Supply
+from hvrun._launch.fixed import FixedSupervisor
+from hvrun._launch.job import Job
+from hvrun._launch.supervisor import Supervisor
+
+_PAUSE_SECONDS = 2.0
+
+
+def run(job: Job, find_slots: Callable[[], Backend | Supply]) -> list[Any]:
+    """Return the wanted results by rank, or raise RankError. Nothing of the job is left running."""
+    with job.audience.watching(job.variables, logs.warn):
+        first = [find_slots()]  # before there are logs to leave behind
+        with _keeping_logs(job) as job_logs:
+            return _try_until_done(job, job_logs, lambda: first.pop() if first else find_slots())
+
+
+def _try_until_done(
+    job: Job, job_logs: logs.Logs, find_slots: Callable[[], Backend | Supply]
+) -> list[Any]:
+    settings, restarts, failed_at, told = job.settings, 0, 0.0, ""
+    while True:
+        variables = job.variables | environment.restarts(restarts, settings.max_restarts)
+        display = dataclasses.replace(job.display, announce=job.display.announce and not restarts)
+        attempt = dataclasses.replace(job, variables=variables, display=display)
+        supervisor = None
+        try:
+            with contextlib.ExitStack() as cleanup:
+                supervisor = _supervise(attempt, job_logs, cleanup, find_slots())
+                return supervisor.run()
+        except RankError as error:
+            job_logs.wanted |= error.rank is not None
+            headline = str(error).partition("\n")[0]
+            if restarts and not (supervisor and supervisor.started):  # a host is not back yet
+                if time.monotonic() - failed_at > settings.elastic_timeout:
+                    raise
+                if told != headline:
+                    limit = f"{settings.elastic_timeout:g} s (HOROVOD_ELASTIC_TIMEOUT)"
+                    logs.warn(f"{(told := headline)}\nTrying again for up to {limit}.")
+                job.audience.pause(_PAUSE_SECONDS)
+                continue
+            curable = error._by_loss or (settings.restart_on_error and error.rank is not None)
+            if not curable or restarts == settings.max_restarts:
+                raise
+            restarts, failed_at = restarts + 1, time.monotonic()
+            logs.warn(f"{headline}\nRestarting the job ({restarts} of {settings.max_restarts}).")
+            job.audience.restart()
+
+
+def _supervise(
+    job: Job, job_logs: logs.Logs, cleanup: contextlib.ExitStack, slots: Backend | Supply
+) -> Supervisor:
+    if isinstance(slots, Backend):
+        return FixedSupervisor(job, job_logs, cleanup, slots)
+    from hvrun._launch.elastic.supervisor import ElasticSupervisor
+
+    return ElasticSupervisor(job, job_logs, cleanup, slots)
+
+
+@contextlib.contextmanager
+def _keeping_logs(job: Job) -> Iterator[logs.Logs]:
+    parent = job.log_dir or job.settings.log_dir
+    job_logs = logs.Logs(parent, job.display, job.audience.view)
+    try:
+        yield job_logs
+    finally:
+        job_logs.close()
+        if not (job_logs.wanted or parent or job.display.announce):
+            shutil.rmtree(job_logs.folder, ignore_errors=True)

@@ -1,0 +1,338 @@
+"""Supervise ranks that come and go.
+
+The job is a series of formations, each with its own plan and hub. A formation ends at a loss, or
+at the first commit after a change has been announced. Its members then ask for their next places.
+Newcomers start meanwhile, and count only once they ask too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from hvrun._control.messages import Broken, Change, Faulted, Rejoin, Seat, Synced
+from hvrun._control.switchboard import Disconnected, Peer
+from hvrun._errors import RankError
+from hvrun._launch import banner, logs, payload
+from hvrun._launch.elastic.supply import Supply, Worker
+from hvrun._launch.failures import Blame, Failure
+from hvrun._launch.job import Job
+from hvrun._launch.plan import Plan
+from hvrun._launch.protocol import AgentHello, Finished, Raised, Returned, Stop, Unreachable
+from hvrun._launch.supervisor import Supervisor
+
+_FRUITLESS_RESETS = 10
+_NOTICE_SECONDS = 3.0
+
+
+class ElasticSupervisor(Supervisor):
+    def __init__(
+        self, job: Job, job_logs: logs.Logs, cleanup: contextlib.ExitStack, supply: Supply
+    ) -> None:
+        _refuse_what_cannot_change(job)
+        job = dataclasses.replace(job, variables=job.variables | {"HOROVOD_ELASTIC": "1"})
+        super().__init__(job, job_logs, cleanup)
+        self._supply, self._limits = supply, supply.limits
+        self._parts = []
+        if isinstance(job.work, payload.Payload):
+            self._parts = payload.pack_parts(job.work, 1, lambda *_: NotImplemented)
+        self._numbers = itertools.count()
+        self._workers: dict[int, Worker] = {}
+        self._members: list[Worker] = []  # of this formation, by rank, less those that are lost
+        self._greetings: dict[int, tuple[Plan, int, Seat]] = {}
+        self._synced: set[Worker] = set()  # whose states are known to be equal
+        self._loss: Failure | None = None  # that ended this formation
+        self._broken = self._announced = self._has_committed = False
+        self._resets = self._fruitless = 0
+        self._short_since: float | None = None
+        self._told_of_shortage = False
+        self._retiring: list[threading.Thread] = []
+
+    def _launch(self) -> None:
+        self._logs.expect(self._limits.first)
+        if self._job.display.announce:
+            ranks = f"an elastic job of {self._limits.first} ranks {self._supply.description}"
+            banner.show(self._job, self._parts, ranks, self._logs.folder)
+        self._advance()
+
+    def _arrive(self, hello: AgentHello) -> None:
+        if worker := self._workers.get(hello.index):
+            worker.hello = hello
+        else:
+            self._send_away(hello.index)
+
+    def _advance(self) -> None:
+        self._check_backends()
+        if self._results or self._failures:  # the job is ending
+            if self._broken or any(worker.waiting for worker in self._members):
+                self._give_up("Other ranks had left `elastic.run`, or never entered it.")
+            return
+        for worker in self._supply.offer(list(self._workers.values())):
+            worker.number, worker.launched = next(self._numbers), time.monotonic()
+            self._workers[worker.number] = worker
+            self._start_agents(worker.backend, worker.number)
+        surplus = self._supply.surplus(list(self._workers.values()))
+        for worker in surplus - set(self._members):
+            self._retire(worker)
+        others = [worker for worker in self._workers.values() if worker not in self._members]
+        if not self.started:
+            self._found(others)
+            return
+        if fresh := [worker for worker in others if worker.hello and not worker.spawned]:
+            self._spawn([*self._members, *(w for w in others if w.spawned), *fresh])
+        staying = [worker for worker in self._members if worker not in surplus]
+        if not any(worker.has_state for worker in staying):  # so they must hand it on first
+            staying = self._members
+        arriving = [worker for worker in others if worker.spawned]
+        # One reset for all, and each gets the local rank of its slot.
+        if not all(worker.waiting for worker in arriving):
+            arriving = []
+        if all(worker.waiting for worker in staying):
+            self._regroup(staying, arriving)
+        elif (arriving or staying != self._members) and not self._announced:
+            self._announced = True
+            self._tell_members(Change(adds=bool(arriving)))
+
+    def _check_backends(self) -> None:
+        for worker in list(self._workers.values()):
+            absent = set() if worker.hello else {0}
+            try:
+                worker.backend.check(absent, time.monotonic() - worker.launched)
+            except RankError as error:
+                if not self.started:
+                    raise
+                self._fail(Failure(worker.number, Blame.DIED, f"was lost: {error}", is_loss=True))
+
+    def _found(self, workers: list[Worker]) -> None:
+        present = [worker for worker in workers if worker.hello]
+        if self._supply.prompt and present != workers:
+            return
+        if len(present) < self._limits.first:
+            settings = self._job.settings
+            patience = settings.elastic_timeout if self._supply.prompt else settings.spark_timeout
+            if problem := self._wait_for_slots(len(present), self._limits.first, patience):
+                raise RankError(problem)
+            return
+        for worker in present:
+            worker.has_state = True
+        self._members = self._spawn(present)
+        self._open_hub()
+
+    def _regroup(self, staying: list[Worker], arriving: list[Worker]) -> None:
+        for worker in set(self._members) - set(staying):
+            self._retire(worker)
+        # Rank 0 is the one that the others take their state from.
+        workers = sorted(staying + arriving, key=lambda worker: not worker.has_state)
+        if len(workers) < self._limits.fewest:
+            self._audience.set_phase("waiting for slots", len(workers))
+            patience = self._job.settings.elastic_timeout
+            if problem := self._wait_for_slots(len(workers), self._limits.fewest, patience):
+                self._give_up(problem)
+            return
+        self._resets += 1
+        self._fruitless = 0 if self._has_committed else self._fruitless + self._broken
+        if self._resets > self._limits.resets:
+            self._give_up(f"The job has passed its reset limit of {self._limits.resets}.")
+            return
+        if self._fruitless >= _FRUITLESS_RESETS:
+            self._give_up(f"The job has failed {self._fruitless} times without a commit.")
+            return
+        plan, self._members, seats = self._seat(workers)
+        must_sync = not self._synced.issuperset(workers)
+        self._loss, self._broken, self._announced, self._has_committed = None, False, False, False
+        self._open_hub()
+        for worker, seat in zip(self._members, seats, strict=True):
+            worker.waiting = False
+            seat = dataclasses.replace(seat, must_sync=must_sync)
+            self._tell(worker, plan.welcome(seat.rank, self._resets, seat))
+            if watch := plan.watch(plan.agents[seat.rank]):
+                self._board.send(Peer("agent", worker.number), watch)
+        logs.warn(f"The job goes on with {len(workers)} rank{'s' * (len(workers) > 1)}.")
+
+    def _seat(self, workers: list[Worker]) -> tuple[Plan, list[Worker], list[Seat]]:
+        """Return a plan for them, and they and their seats by rank."""
+        self._short_since, self._told_of_shortage = None, False
+        whole = copy.copy(workers[0].backend)
+        whole.slots = [1] * len(workers)
+        whole.names = [worker.host for worker in workers if worker.host]
+        agents = [dataclasses.replace(w.hello, index=i) for i, w in enumerate(workers) if w.hello]
+        plan = self._make_plan(self._parts * len(workers), whole, agents)
+        by_rank, seats = [workers[agent.index] for agent in plan.agents], []
+        for rank, host in enumerate(plan.hosts):
+            # By slot, so that a newcomer that picks a GPU by its local rank gets the free one.
+            beside = [each for each, other in enumerate(plan.hosts) if other == host]
+            local_rank = sorted(beside, key=lambda each: by_rank[each].slot).index(rank)
+            seats.append(Seat(rank, local_rank, plan.identity(rank, local_rank)))
+        return plan, by_rank, seats
+
+    def _spawn(self, workers: list[Worker]) -> list[Worker]:
+        """Start the processes of those that have none, as ranks of all these. Return all by rank."""
+        plan, by_rank, seats = self._seat(workers)
+        for worker, seat in zip(by_rank, seats, strict=True):
+            if worker.spawned:
+                continue
+            number, rank, agent = worker.number, seat.rank, plan.agents[seat.rank]
+            worker.spawned = True
+            self._greetings[number] = (
+                plan,
+                rank,
+                dataclasses.replace(seat, admitted=not self.started),
+            )
+            self._enrol(number, plan.hosts[rank])
+            start = plan.start(agent)
+            variables = {number: start.variables[rank] | seat.variables}
+            commands = {number: start.commands[rank]} if start.commands else {}
+            start = dataclasses.replace(start, variables=variables, commands=commands)
+            for order in filter(None, [start, plan.watch(agent)]):
+                self._board.send(Peer("agent", number), order)
+        return by_rank
+
+    def _wait_for_slots(self, present: int, needed: int, patience: float) -> str:
+        """Return why waiting is of no use, once that is so."""
+        now, lack = time.monotonic(), f"The job needs {needed} ranks, and has {present}"
+        self._short_since = self._short_since or now
+        if not self._supply.can_grow() and len(self._workers) < needed:
+            return f"{lack}, with no more slots to come."
+        if now - self._short_since > patience:
+            return f"{lack} after waiting {patience:g} s."
+        if now - self._short_since > _NOTICE_SECONDS and not self._told_of_shortage:
+            self._told_of_shortage = True
+            logs.warn(f"{lack}. It waits for up to {patience:g} s.")
+        return ""
+
+    def _handle_agent(self, index: int, message: object) -> None:
+        if index in self._workers or isinstance(message, AgentHello):
+            super()._handle_agent(index, message)
+        elif isinstance(message, Finished):
+            self._board.hang_up(Peer("agent", index))
+
+    def _handle_rank(self, number: int, message: object) -> None:
+        if not (worker := self._workers.get(number)):
+            return
+        match message:
+            case Rejoin(failed, has_committed):
+                worker.waiting = True
+                self._has_committed |= has_committed
+                if failed:
+                    self._break(f"rank {number} has asked for a reset.")
+            case Synced():
+                worker.has_state = True
+                if not self._broken:
+                    self._synced.add(worker)
+            case Faulted():
+                worker.faulted = True
+            case Returned() | Raised():
+                super()._handle_rank(number, message)
+            case Disconnected():  # its process ends of that, if it hasn't, and its agent tells
+                pass
+            case _ if worker in self._members and not self._broken:
+                super()._handle_rank(number, message)
+
+    def _finish(self, number: int, pickle: bytes) -> None:
+        if self._workers[number] in self._members:
+            super()._finish(number, pickle)
+        else:
+            self._fail(Failure(number, Blame.DIED, "ended before it had joined.", is_loss=True))
+
+    def _fail(self, failure: Failure, settle: float | None = None) -> None:
+        worker = self._workers[failure.rank]
+        is_member = worker in self._members
+        # A command's exit code is a loss too, unless `elastic.run` has seen an exception.
+        is_loss = not worker.faulted and (self._runs_command or not failure.traceback)
+        if is_member and (self._results or not is_loss or self._was_aborted(failure.rank)):
+            self._failures += filter(None, [self._loss])
+            super()._fail(failure, settle)
+            return
+        headline = failure.headline(self._hosts.setdefault(failure.rank, worker.host or "Spark"))
+        self._logs.wanted = True
+        logs.warn(f"{headline}\nIts log: {self._logs.path(failure.rank)}")
+        self._audience.ledger.end(failure.rank, "lost")
+        self._retire(worker)
+        elsewhere = [other for other in self._members if other.host != worker.host]
+        spare = len(elsewhere) >= self._limits.fewest and any(w.has_state for w in elsewhere)
+        self._supply.lose(worker, whole_host=is_member and spare)
+        if is_member:
+            self._loss = self._loss or failure
+            self._break(headline)
+            if not any(other.has_state for other in self._members):
+                self._give_up("No rank that holds the state is left.")
+
+    def _break(self, reason: str) -> None:
+        if not self._broken:
+            self._broken = True
+            self._synced.clear()
+            self._tell_members(Broken(reason))
+            self._audience.set_phase("recovering", len(self._members))
+
+    def _give_up(self, reason: str) -> None:
+        if not self._loss:
+            raise RankError(reason)
+        what = f"{self._loss.what}\n{reason}"
+        super()._fail(dataclasses.replace(self._loss, what=what), settle=0)
+
+    def _lose_agent(self, index: int, what: str) -> None:
+        worker = self._workers[index]
+        what = f"{what}\n{worker.backend.output(0)}".strip()
+        self._fail(Failure(index, Blame.DIED, what, is_loss=True))
+
+    def _miss_host(self, index: int, message: Unreachable) -> None:
+        what = f"was lost: {self._hosts[index]} can't reach its host: {message.reason}."
+        for worker in [w for w in self._members if self._hosts[w.number] == message.neighbour]:
+            self._fail(Failure(worker.number, Blame.DIED, what, is_loss=True))
+
+    def _retire(self, worker: Worker) -> None:
+        del self._workers[worker.number]
+        self._members = [member for member in self._members if member is not worker]
+        self._audience.ledger.end(worker.number, "dismissed")
+        self._send_away(worker.number)
+        self._stop_in_background(worker)
+
+    def _send_away(self, index: int) -> None:
+        self._silence.pop(index, None)
+        self._board.send(Peer("agent", index), Stop())
+
+    def _stop_in_background(self, worker: Worker) -> None:
+        thread = threading.Thread(target=worker.backend.stop, name="hvrun-retiring", daemon=True)
+        thread.start()
+        self._retiring.append(thread)
+
+    def _stop_backends(self) -> None:
+        for worker in self._workers.values():
+            self._stop_in_background(worker)
+        self._supply.close()
+        for thread in self._retiring:
+            thread.join()
+
+    def _tell(self, worker: Worker, message: object) -> None:
+        self._board.send(Peer("rank", worker.number), message)
+
+    def _tell_members(self, message: object) -> None:
+        for worker in self._members:
+            self._tell(worker, message)
+
+    def _greet(self, number: int) -> list[object]:
+        plan, rank, seat = self._greetings[number]
+        return plan.greet(rank, seat)
+
+    def _ranks(self) -> Sequence[int]:
+        return [worker.number for worker in self._members]
+
+    def _definitions(self, number: int) -> list[Any]:
+        return self._parts[0].definitions
+
+
+def _refuse_what_cannot_change(job: Job) -> None:
+    for present, what in (
+        (job.settings.engine == "horovod", "an installed Horovod"),
+        (job.settings.transport == "mpi", "MPI"),
+        (job.settings.zero, "ZeRO, where a lost rank takes its part of the state with it"),
+        (getattr(job.work, "per_rank", None), "shards that the driver has cut"),
+    ):
+        if present:
+            raise ValueError(f"An elastic job can't use {what}. A job with restarts can.")

@@ -1,0 +1,93 @@
+"""Supervise ranks that start together, and of which none may fail."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from hvrun._control.switchboard import Peer
+from hvrun._errors import RankError
+from hvrun._launch import banner, payload
+from hvrun._launch.backends.base import Backend
+from hvrun._launch.failures import Blame, Failure
+from hvrun._launch.job import Job
+from hvrun._launch.logs import Logs
+from hvrun._launch.plan import Plan
+from hvrun._launch.protocol import AgentHello, Unreachable
+from hvrun._launch.supervisor import Supervisor
+
+
+class FixedSupervisor(Supervisor):
+    _plan: Plan  # made when the last agent reports
+
+    def __init__(
+        self, job: Job, job_logs: Logs, cleanup: contextlib.ExitStack, backend: Backend
+    ) -> None:
+        super().__init__(job, job_logs, cleanup)
+        self._backend = backend
+        self._size = sum(backend.slots)
+        self._hellos: dict[int, AgentHello] = {}
+        self._parts = []
+        if isinstance(job.work, payload.Payload):
+            deliver = functools.partial(backend.deliver, cleanup=cleanup)
+            self._parts = payload.pack_parts(job.work, self._size, deliver)
+
+    def _launch(self) -> None:
+        self._logs.expect(self._size)
+        if self._job.display.announce:
+            ranks = f"{self._size} rank{'s' * (self._size > 1)} {self._backend.description}"
+            banner.show(self._job, self._parts, ranks, self._logs.folder)
+        self._start_agents(self._backend, 0)
+
+    def _arrive(self, hello: AgentHello) -> None:
+        self._hellos[hello.index] = self._backend.amend(hello)
+        if len(self._hellos) < len(self._backend.slots):
+            return
+        agents = [self._hellos[index] for index in sorted(self._hellos)]
+        self._plan = self._make_plan(self._parts, self._backend, agents)
+        self._open_hub()
+        for rank, host in enumerate(self._plan.hosts):
+            self._enrol(rank, host)
+        for agent in agents:
+            for order in filter(None, [self._plan.start(agent), self._plan.watch(agent)]):
+                self._board.send(Peer("agent", agent.index), order)
+
+    def _advance(self) -> None:
+        absent = set(range(len(self._backend.slots))) - self._hellos.keys()
+        try:
+            self._backend.check(absent, time.monotonic() - self._began)
+        except RankError as error:
+            error._by_loss = self.started
+            raise
+
+    def _greet(self, number: int) -> list[object]:
+        return self._plan.greet(number)
+
+    def _ranks(self) -> Sequence[int]:
+        return range(self._size)
+
+    def _lose_agent(self, index: int, what: str) -> None:
+        if not self.started:
+            self._advance()  # mpirun may have ended this agent, for another host's fault
+            hostname = self._hellos[index].station.hostname
+            error = RankError(f"Before it began, a rank on {hostname} {what}")
+            error._by_loss = True
+            raise error
+        what = f"{what}\n{self._backend.output(index)}".strip()
+        for rank in self._plan.ranks_of(index):
+            self._exited.add(rank)
+            self._audience.ledger.end(rank, "lost")
+            self._fail(Failure(rank, Blame.DIED, what, is_loss=True))
+
+    def _miss_host(self, index: int, message: Unreachable) -> None:
+        what = f"can't reach the host {message.neighbour} at {message.address}: {message.reason}."
+        self._fail(Failure(self._plan.ranks_of(index)[0], Blame.LOST_PEER, what, is_loss=True))
+
+    def _definitions(self, number: int) -> list[Any]:
+        return self._parts[number].definitions
+
+    def _stop_backends(self) -> None:
+        self._backend.stop()

@@ -1,0 +1,1 @@
+from hvrun._launch.gpus import get_available_devices
