@@ -22,7 +22,7 @@ from typing import NamedTuple
 from support import cluster as clusters
 from support import leaks, victim
 
-SAMPLE = (0, 1, 2, 3)
+SAMPLE = (3, 5, 7, 12, 15, 18)
 """The rounds that the tests play."""
 
 RANKS = 3

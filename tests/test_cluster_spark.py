@@ -211,6 +211,43 @@ def test_spark_connect_says_when_executors_cannot_reach_the_client(on_client):
     on_client(drive)
 
 
+def kill_the_executor_on_beta_once(note):
+    import psutil
+
+    if socket.gethostname() == "beta" and not note.exists():
+        note.touch()
+        next(each for each in psutil.Process().parents() if each.name() == "java").kill()
+        time.sleep(120)
+
+
+def test_a_job_restarts_once_a_lost_executor_is_replaced(on_driver, tmp_path):
+    def main():
+        kill_the_executor_on_beta_once(tmp_path / "killed")
+        return os.environ["TORCHELASTIC_RESTART_COUNT"], int(hvd.allreduce(1, op=hvd.Sum))
+
+    assert on_driver(lambda: HorovodRunner(np=3, max_restarts=1).run(main)) == ("1", 3)
+
+
+def test_an_elastic_job_does_without_an_executor_until_it_is_replaced(on_driver, tmp_path):
+    def main():
+        @hvd.elastic.run
+        def train(state):
+            while state.sizes != (3, 2, 3):
+                if state.sizes:
+                    kill_the_executor_on_beta_once(tmp_path / "killed")
+                size = int(hvd.allreduce(1, op=hvd.Sum))
+                state.sizes += (size,) * (state.sizes[-1:] != (size,))
+                state.commit()
+                time.sleep(0.2)
+
+        hvd.init()
+        train(state := hvd.elastic.ObjectState(hvd.broadcast_object, hvd.rank, sizes=()))
+        return socket.gethostname(), state.sizes
+
+    results = on_driver(lambda: horovod.spark.run_elastic(main, num_proc=3, min_num_proc=2))
+    assert results == [(name, (3, 2, 3)) for name in ("alpha", "alpha", "beta")]
+
+
 def test_an_executor_that_dies_is_named_and_its_ranks_end(on_driver, cluster):
     running = cluster.folder / "running"
 
