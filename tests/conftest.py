@@ -110,6 +110,7 @@ def everywhere(request, on_ranks):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Make two lanes for pytest-xdist, of about equal length, that need few pools in common."""
+    items.sort(key=lambda item: "room" in item.fixturenames)
     for item in items:
         heavy = item.path.name.startswith(("test_cluster", "test_examples", "test_keras"))
         item.add_marker(pytest.mark.xdist_group("keras" if heavy else "core"))

@@ -302,10 +302,16 @@ def test_more_requests_than_one_message_holds(everywhere):
     everywhere(main)
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_tensors_over_2_gib(on_ranks, need, transport):
+@pytest.fixture
+def room(pools, need):
+    """Tests that use this run last, when the other pools can go."""
+    for key in [key for key in pools if key != (2, None)]:
+        pools.pop(key).close()
     need(psutil.virtual_memory().available > 10 << 30, "This test needs 10 GiB of free memory.")
 
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_tensors_over_2_gib(on_ranks, room, transport):
     def main():
         length, rank = 2**31 + 7, hvd.rank()
         array = np.ones(length, np.uint8)
@@ -320,9 +326,7 @@ def test_tensors_over_2_gib(on_ranks, need, transport):
     on_ranks(2, main, transport)
 
 
-def test_an_object_over_2_gib(on_ranks, need):
-    need(psutil.virtual_memory().available > 10 << 30, "This test needs 10 GiB of free memory.")
-
+def test_an_object_over_2_gib(on_ranks, room):
     def main():
         return len(hvd.broadcast_object(None if hvd.rank() else bytes(2**31)))
 

@@ -74,7 +74,7 @@ def test_a_drivers_data_set_is_read_and_sent(on_ranks):
 
     def sent(data, exact=False):
         with mock.patch.object(link, "current", None):
-            call = payload.pack_call(print, {"data": hvrun.shard(data, exact)})
+            call = payload.pack_call(print, (), {"data": hvrun.shard(data, exact)})
         parts = payload.pack_parts(call, 2, None)
         return [payload.unpack_call(call.pickle, part.pickle)[1]["data"] for part in parts]
 

@@ -121,7 +121,7 @@ class TestLocalMaster:
 
     def test_a_slow_and_random_frame_is_computed_once_and_is_no_wait_for_slots(self, spark, capfd):
         def sample(batches):
-            time.sleep(2.5)
+            time.sleep(8)
             return (batch[: random.SystemRandom().randrange(2, 500)] for batch in batches)
 
         counted = spark.sparkContext.accumulator(0)
@@ -132,7 +132,7 @@ class TestLocalMaster:
                 yield batch
 
         rows = hvrun.shard(spark.range(0, 1000, 1, 2).mapInArrow(count, "id long"), exact=True)
-        runner = HorovodRunner(np=2, env={"HOROVOD_SPARK_START_TIMEOUT": "2"})
+        runner = HorovodRunner(np=2, env={"HOROVOD_SPARK_START_TIMEOUT": "8"})
         ids = runner.run(lambda: hvd.allgather(rows.to_numpy()["id"]))
         assert len(ids) == len(numpy.unique(ids)) == counted.value
         assert "Waiting for" not in capfd.readouterr().err

@@ -1,8 +1,10 @@
 """Notice the processes, threads and shared memory that a test leaves behind."""
 
+import contextlib
 import os
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
@@ -41,14 +43,27 @@ class LeakWatch:
         self._accepted = self._snapshot()
 
     def check(self):
-        eventually(lambda: not self._snapshot() - self._accepted, 5)
-        left = self._snapshot() - self._accepted
+        eventually(lambda: not self._left(), 5)
+        left = self._left()
         assert not left, left
+
+    def _left(self):
+        new = self._snapshot() - self._accepted
+        # The other lane's processes may be using shared memory just now.
+        return {each for each in new if not (isinstance(each, str) and _is_mapped(each))}
 
     def _snapshot(self):
         threads = {thread for thread in threading.enumerate() if thread.name.startswith("hvrun")}
         owned = {entry.path for entry in os.scandir("/dev/shm")}
         return {p for p in marked_processes() if not _is_sparks_own(p)} | threads | owned
+
+
+def _is_mapped(path):
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with contextlib.suppress(OSError):
+            if os.fsencode(path) in maps.read_bytes():
+                return True
+    return False
 
 
 def _is_sparks_own(process):
