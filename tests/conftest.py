@@ -4,6 +4,7 @@ import shutil
 import sys
 import tempfile
 
+import psutil
 import pytest
 from hypothesis import settings
 from support import leaks, spark
@@ -81,6 +82,14 @@ def on_ranks(pools, temporary_folder, leak_watch):
                 pools.pop(key).close()
 
     return on_ranks
+
+
+@pytest.fixture
+def room(pools, need):
+    """Tests that use this run last, when the other pools can go."""
+    for key in [key for key in pools if key != (2, None)]:
+        pools.pop(key).close()
+    need(psutil.virtual_memory().available > 10 << 30, "This test needs 10 GiB of free memory.")
 
 
 def pytest_generate_tests(metafunc):

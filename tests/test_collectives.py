@@ -3,7 +3,6 @@
 import functools
 
 import numpy as np
-import psutil
 import pytest
 
 import hvrun.numpy as hvd
@@ -300,14 +299,6 @@ def test_more_requests_than_one_message_holds(everywhere):
         assert hvd.allreduce(1, name="y" * 2_000_000) == 1
 
     everywhere(main)
-
-
-@pytest.fixture
-def room(pools, need):
-    """Tests that use this run last, when the other pools can go."""
-    for key in [key for key in pools if key != (2, None)]:
-        pools.pop(key).close()
-    need(psutil.virtual_memory().available > 10 << 30, "This test needs 10 GiB of free memory.")
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])

@@ -76,7 +76,7 @@ def test_a_drivers_data_set_is_read_and_sent(on_ranks):
         with mock.patch.object(link, "current", None):
             call = payload.pack_call(print, (), {"data": hvrun.shard(data, exact)})
         parts = payload.pack_parts(call, 2, None)
-        return [payload.unpack_call(call.pickle, part.pickle)[1]["data"] for part in parts]
+        return [payload.unpack_call(call.pickle, p.pickle)[0].kwargs["data"] for p in parts]
 
     def main():
         import tensorflow as tf

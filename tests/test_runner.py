@@ -11,7 +11,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 import hvrun
@@ -75,9 +74,7 @@ def test_main_must_be_callable():
         HorovodRunner(np=-1).run(None)
 
 
-def test_a_result_over_2_gib(need):
-    need(psutil.virtual_memory().available > 10 << 30, "This test needs 10 GiB of free memory.")
-
+def test_a_result_over_2_gib(room):
     def main():
         result = np.zeros(2**31 + 1, np.uint8)
         result[-1] = 7

@@ -42,7 +42,8 @@ def discover(script: str, slots: int | None) -> list[Host]:
             script,
             shell=True,
             stdout=subprocess.PIPE,
-            text=True,
+            encoding="utf-8-sig",
+            errors="replace",
             timeout=_SCRIPT_SECONDS,
             check=True,
         )
