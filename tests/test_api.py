@@ -25,6 +25,9 @@ def test_signatures(on_ranks, module_name):
             if wanted is None:
                 continue
             parameters = list(inspect.signature(member).parameters.values())
+            if "*" in wanted:
+                wanted = wanted[: (start := wanted.index("*"))] + wanted[start + 1 :]
+                assert all(each.kind is each.KEYWORD_ONLY for each in parameters[start:]), name
             for text, parameter in zip(wanted, parameters, strict=False):
                 keyword, _, default = text.partition("=")
                 assert parameter.name == keyword.lstrip("*"), (name, text)
@@ -64,6 +67,29 @@ def test_import_paths_lead_to_the_same_objects(on_ranks):
         return HorovodBasics(__file__).rank(), get_env_rank_and_size()
 
     assert on_ranks(2, main) == [(0, (0, 2)), (1, (1, 2))]
+
+
+def test_elastic_import_paths_lead_to_the_same_objects(on_ranks):
+    def main():
+        import horovod.common.elastic
+        import horovod.keras.elastic
+        import horovod.tensorflow.keras.elastic
+        import horovod.torch.elastic.sampler
+        import horovod.torch.elastic.state
+
+        import hvrun.numpy
+
+        common, torch = horovod.common.elastic, horovod.torch.elastic
+        assert common.run is torch.run is hvrun.numpy.elastic.run is horovod.tensorflow.elastic.run
+        assert common.ObjectState is hvrun.numpy.elastic.ObjectState
+        assert torch.sampler.ElasticSampler is torch.ElasticSampler
+        assert torch.state.TorchState is torch.TorchState
+        assert issubclass(torch.TorchState, common.ObjectState)
+        for name in API["horovod.tensorflow.keras.elastic"]:
+            member = getattr(horovod.tensorflow.keras.elastic, name)
+            assert getattr(horovod.keras.elastic, name) is member
+
+    on_ranks(2, main)
 
 
 def test_exceptions_survive_pickling():

@@ -2,7 +2,7 @@
 
 from hvrun._engine.common import *
 from hvrun._engine.objects import allgather_object, broadcast_object
-from hvrun.keras import callbacks
+from hvrun.keras import callbacks, elastic
 from hvrun.keras._api import (
     Compression,
     DistributedOptimizer,

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from hvrun._elastic.job import is_elastic
+from hvrun._engine import runtime
 from hvrun._engine.notices import warn_once
 from hvrun._transport import arithmetic
 from hvrun.keras._backend import Backend, Part, Parts
@@ -32,6 +34,11 @@ class Accumulator:
         self._dtypes: dict[Hashable, arithmetic.DType] = {}
         self.count = 0
         """The passes since the last step."""
+        self._runtime = runtime.active
+
+    def clear(self) -> None:
+        self._sums.clear()
+        self.count = 0
 
     def add(self, gradients: Sequence[Any], variables: Sequence[Any]) -> tuple[Any, list[Any]]:
         """Return whether this pass completes a step, and the sums if so, or else zeros."""
@@ -45,6 +52,9 @@ class Accumulator:
     def _add(
         self, variables: Sequence[Any], in_graph: bool, parts: Parts
     ) -> tuple[list[int], Parts]:
+        if is_elastic() and runtime.active is not self._runtime:  # a new rank begins at no passes
+            self._runtime = runtime.active
+            self.clear()
         keys = [identity(variable) for variable in variables]
         for key, variable, part in zip(keys, variables, parts, strict=True):
             if part:

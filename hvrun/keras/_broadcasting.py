@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 from typing import Any
 
+from hvrun._elastic.job import is_elastic
 from hvrun._engine import runtime
 from hvrun._engine.group import Group
 from hvrun._engine.notices import warn_once
 from hvrun._engine.objects import allgather_object
 from hvrun._engine.transfers import Broadcast
-from hvrun.keras._backend import backend_of
+from hvrun.keras._backend import Backend, backend_of
 from hvrun.keras._callback import Callback, Logs
 from hvrun.keras._library import library_of
 from hvrun.keras._progress import fits
@@ -38,8 +39,7 @@ def state_of(model: Any, local: Collection[Hashable]) -> list[list[Any]]:
     return [weights, *(optimizer_state(optimizer, local) for optimizer in optimizers_of(model))]
 
 
-def broadcast(group: Group, name: str, model: Any, variables: list[Any], root: int) -> None:
-    backend = backend_of(library_of(model))
+def broadcast(group: Group, name: str, backend: Backend, variables: list[Any], root: int) -> None:
     is_root = group.ranks[group.index] == root
     arrays = [backend.read(variable) for variable in variables]
     with backend.own_errors():
@@ -62,6 +62,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         self._local: dict[Hashable, Any] = {}
         self._sent: dict[int, Any] = {}
         self._activity: int | None = None
+        self._world: Group | None = None  # in which it has begun its work
         for variable in as_list(local_variables):
             self.register_local_var(variable)
 
@@ -77,7 +78,13 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # Not in on_train_begin, where a later callback may still restore a backup.
-        if self.broadcast_done or (world := runtime.current().world).size == 1:
+        if self._world and is_elastic() and self._world is not runtime.current().world:
+            self.broadcast_done = False  # as on a new rank
+            self._sent.clear()
+        if self.broadcast_done:
+            return
+        world = self._world = runtime.current().world
+        if world.size == 1:
             return
         root = world.index_of_root(self.root_rank)
         optimizers, weights = optimizers_of(self.model), model_weights(self.model)
@@ -107,7 +114,8 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.broadcast_done = True
 
     def _send(self, variables: list[Any]) -> None:
-        broadcast(runtime.current().world, "variables", self.model, variables, self.root_rank)
+        backend = backend_of(library_of(self.model))
+        broadcast(runtime.current().world, "variables", backend, variables, self.root_rank)
         self._sent.update({id(variable): variable for variable in variables})
 
 

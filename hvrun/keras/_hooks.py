@@ -76,6 +76,7 @@ def _recorded(train: Callable[..., Any]) -> Callable[..., Any]:
             raise fit.error.with_traceback(None) from None
         finally:
             fits.remove(fit)
+            fit.release()
 
     return wrapper
 

@@ -25,6 +25,21 @@ class Fit:
     """A callback is about to make the replicas equal, so they need no check."""
     error: BaseException | None = None
     """What a collective raised inside a graph, which can pass on only the text."""
+    feeder: Any = None
+    """Keras' iterator over the training data, if an elastic callback exists."""
+    skip: int = 0
+    """How many batches of this epoch were done before the ranks changed."""
+    earlier_epochs: int = 0
+    """How many epochs were done before the ranks changed, and are not in Keras' count."""
+    updaters: list[Any] = dataclasses.field(default_factory=list)
+    """The callbacks that write its progress to an elastic state."""
+
+    def release(self) -> None:
+        """Leave no cycle that holds a tf.data iterator. Collecting those can hang TensorFlow."""
+        if self.feeder is not None:
+            vars(self.feeder).clear()
+        self.feeder = self.error = None
+        self.updaters.clear()
 
 
 @dataclasses.dataclass

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvrun._elastic.job import is_elastic
 from hvrun._engine import options, replicas, runtime
 from hvrun._engine.collective import flat_bytes
 from hvrun._engine.compression import NoneCompressor
@@ -80,7 +81,7 @@ class Reducer:
         self.backend = backend
         self.process_set = process_set
         self.sparse_as_dense = sparse_as_dense
-        self.pairing = Pairing.NAMES
+        self.pair_by(Pairing.NAMES)
         self._local: dict[Hashable, Any] = {}  # holds them, so that no identity is used again
         self._local_layers: list[Any] = []
         self._compression = compression
@@ -88,10 +89,16 @@ class Reducer:
         self._scale_local = scale_local_gradients
         self._for_tape = for_tape
         self.steps = 0
+        self._group: Group | None = None  # in which those were taken
 
     @property
     def has_peers(self) -> bool:
-        return self.process_set.included() and group_of(self.process_set).size > 1
+        """In an elastic job, a graph that is traced on one rank alone may later run on several."""
+        return self.process_set.included() and (group_of(self.process_set).size > 1 or is_elastic())
+
+    def pair_by(self, pairing: Pairing) -> None:
+        """Set the strictest way that is tried."""
+        self._first_pairing = self._pairing = pairing
 
     def keep_local(self, variable: Any) -> None:
         self._local[identity(variable)] = variable
@@ -169,6 +176,8 @@ class Reducer:
 
     def _on_host(self, call: _Call, parts: Parts) -> tuple[list[int], Parts]:
         group, book = group_of(self.process_set), ledger()
+        if is_elastic() and group is not self._group:  # so that it does just what a new rank does
+            self._group, self.steps, self._pairing = group, 0, self._first_pairing
         if self._for_tape:
             step = book.tape_steps = book.tape_steps + 1
         else:
@@ -203,7 +212,7 @@ class Reducer:
     ) -> tuple[dict[str, int], Outcome]:
         """Try each way of pairing. A mismatch comes on every rank, before any data has moved."""
         first: MismatchError | None = None
-        for pairing in list(Pairing)[self.pairing :]:
+        for pairing in list(Pairing)[self._pairing :]:
             names = _keys(call.names, pairing)
             keys = {names[i]: i for i in todo}
             try:
@@ -213,7 +222,7 @@ class Reducer:
                 continue
             if first and (pairing is Pairing.POSITIONS or not _covers_fitted_model(call)):
                 warn_once(_BY_POSITION)
-            self.pairing = pairing
+            self._pairing = pairing
             return keys, outcome
         static_none = call.in_graph and any(parts[i] is None for i in todo)
         raise MismatchError(f"{first}\n{_STATIC_NONE}" if static_none else str(first))

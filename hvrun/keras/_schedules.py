@@ -6,10 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from hvrun._elastic.job import is_elastic
 from hvrun._engine import basics
+from hvrun._engine.objects import broadcast_object
 from hvrun.keras._backend import backend_of
 from hvrun.keras._callback import Callback, Logs
 from hvrun.keras._library import library_of
+from hvrun.keras._progress import fits
+from hvrun.keras._stepper import stepper_of
 from hvrun.keras._variables import learning_rate_home, momentum_buffers
 
 
@@ -44,6 +48,7 @@ class LearningRateScheduleCallback(Callback):
         self.steps_per_epoch = steps_per_epoch
         self.current_epoch = 0
         self._steps = 1
+        self._epoch_is_new = True
         self._scale_momentum: Callable[[float], None] | None = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -54,6 +59,10 @@ class LearningRateScheduleCallback(Callback):
                 "Give the optimizer a number as its learning_rate."
             )
         self._scale_momentum = None
+        if is_elastic() and stepper_of(self.model.optimizer):
+            # A new rank has worked these out for another number of ranks.
+            own = self.initial_lr, self.steps_per_epoch
+            self.initial_lr, self.steps_per_epoch = broadcast_object(own, name="learning rate")
         self._steps = self.steps_per_epoch or (self.params or {}).get("steps") or 0
         if not (self._steps or self.staircase):
             raise ValueError(
@@ -61,20 +70,24 @@ class LearningRateScheduleCallback(Callback):
             )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self.current_epoch = epoch
+        self.current_epoch, self._epoch_is_new = epoch, True
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        epoch, end = self.current_epoch, math.inf if self.end_epoch is None else self.end_epoch
+        epoch, end = self._epoch(), math.inf if self.end_epoch is None else self.end_epoch
+        is_first, self._epoch_is_new = self._epoch_is_new, False  # a resumed epoch has no batch 0
         if not self.start_epoch <= epoch < end:
             return
         if not self.staircase:
             self._set_rate(self.initial_lr * self.multiplier(epoch + batch / self._steps))
-        elif batch == 0:
+        elif is_first or batch == 0:
             self._set_rate(self.initial_lr * self.multiplier(epoch))
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
             logs["lr"] = self._rate()
+
+    def _epoch(self) -> int:
+        return self.current_epoch + (fits[-1].earlier_epochs if fits else 0)
 
     def _rate(self) -> float:
         return float(self.model.optimizer.learning_rate.numpy())
@@ -122,5 +135,6 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         super().on_epoch_end(epoch, logs)
+        epoch += fits[-1].earlier_epochs if fits else 0
         if self.verbose and epoch == self._last_epoch and basics.rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")

@@ -38,8 +38,9 @@ class Stepper:
         self.backend = reducer.backend
         self._library = library
         self._passes = options.check_passes(passes)
-        self._accumulator = Accumulator(self.backend, self._passes, average)
-        self._joins = runtime.active.world.joins if runtime.active else 0
+        self.accumulator = Accumulator(self.backend, self._passes, average)
+        self._world = runtime.active.world if runtime.active else None
+        self._joins = self._world.joins if self._world else 0
         self._computes = False
         self._computed: dict[Hashable, tuple[Any, Any]] = {}  # in which graph; is the step complete
         self._updating = False
@@ -106,7 +107,7 @@ class Stepper:
             if not (self._computes and self._passes > 1):
                 return *self._accumulate(gradients, variables), expect
             [complete], _ = self.backend.on_host(
-                lambda _: ([self._accumulator.count == 0], []), 1, [], []
+                lambda _: ([self.accumulator.count == 0], []), 1, [], []
             )
             return complete, gradients, expect
         reduce = functools.partial(self._reduce, variables=variables, applying=True)
@@ -117,7 +118,7 @@ class Stepper:
     ) -> tuple[Any, list[Any]]:
         if self.reducer.sparse_as_dense and self._passes > 1:
             gradients = [None if g is None else self.backend.densify(g) for g in gradients]
-        return self._accumulator.add(gradients, variables)
+        return self.accumulator.add(gradients, variables)
 
     def _reduce(self, gradients: list[Any], variables: Sequence[Any], applying: bool) -> list[Any]:
         reduced, compare = self.reducer.reduce(gradients, variables, applying)
@@ -130,7 +131,9 @@ class Stepper:
             replicas.recheck(group_of(self.reducer.process_set), weights, self.reducer.steps - 1)
             return []
         # After a join, a rank that had no data is at its first step while the others are not.
-        if runtime.current().world.joins != self._joins or (fits and fits[-1].broadcast_due):
+        world = runtime.current().world
+        has_joined = world.joins != (self._joins if world is self._world else 0)
+        if has_joined or (fits and fits[-1].broadcast_due):
             return []
         return replicas.synchronize(group_of(self.reducer.process_set), lambda: weights) or []
 

@@ -10,6 +10,7 @@ from hvrun.keras._backend import backend_of
 from hvrun.keras._broadcasting import broadcast, state_of
 from hvrun.keras._callback import Callback, Logs
 from hvrun.keras._exchange import Tally, Vote, vote
+from hvrun.keras._library import library_of
 from hvrun.keras._progress import Fit
 from hvrun.keras._variables import as_list, identity
 
@@ -52,7 +53,7 @@ class _Agreement:
         root = fit.group.ranks[tally.votes.index(max(tally.votes))]
         state = [each for part in state_of(fit.model, fit.local | own) for each in part]
         by_user = fit.group.has_broadcast
-        broadcast(fit.group, "final weights", fit.model, state, root)
+        broadcast(fit.group, "final weights", backend_of(library_of(fit.model)), state, root)
         fit.group.has_broadcast = by_user
 
     def _claim(self) -> Vote:

@@ -1,7 +1,7 @@
 """Horovod's API for TensorFlow."""
 
 from hvrun._engine.common import *
-from hvrun.tensorflow import _threads
+from hvrun.tensorflow import _threads, elastic
 from hvrun.tensorflow._compression import Compression
 from hvrun.tensorflow._operations import (
     allgather,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from hvrun._engine import derivatives
@@ -193,7 +194,9 @@ def _derived(name: str | None) -> str | None:
 
 def _shrink(members: ProcessSet, tensors: Tensors) -> Tensors:
     """The gradients of allgather and broadcast average, and so do their own gradients."""
-    return [tensor / tf.cast(members.size(), tensor.dtype) for tensor in tensors]
+    # Read as the graph runs, since an elastic job changes it.
+    [size] = _host.aside(lambda _: [np.array(group_of(members).size)], [], [tf.int32])
+    return [tensor / tf.cast(tf.reshape(size, ()), tensor.dtype) for tensor in tensors]
 
 
 def _any_rows(tensors: Tensors) -> list[Any]:

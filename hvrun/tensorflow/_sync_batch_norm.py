@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
 from hvrun._control import link
+from hvrun._elastic.job import is_elastic
 from hvrun._engine import basics, runtime
 from hvrun._engine.gradients import Gradient
 from hvrun._transport.arithmetic import Array, Reduction, Sum
@@ -36,7 +37,9 @@ class SyncBatchNormalization(_Plain):
     def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         mean, variance = super()._moments(*args, **kwargs)
         # tf_keras exports the training path too, and an exported graph can't call Python.
-        if in_save_context() or not (runtime.active or link.current) or basics.size() == 1:
+        if in_save_context() or not (runtime.active or link.current):
+            return mean, variance
+        if basics.size() == 1 and not is_elastic():  # where this graph may get peers later
             return mean, variance
         # In float32 the mean of squares would swallow the variance of data that is far from zero.
         own, spread = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)

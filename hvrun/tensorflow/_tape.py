@@ -108,7 +108,7 @@ class _Distributed:
         """Gradients pair up by their variables' names, or with `use_generic_names` by position."""
         flat = tf.nest.flatten(sources)
         own = self._plain.gradient(target, flat, output_gradients, **options)
-        self._reducer.pairing = Pairing.POSITIONS if use_generic_names else Pairing.NAMES
+        self._reducer.pair_by(Pairing.POSITIONS if use_generic_names else Pairing.NAMES)
         reduced, _ = self._reducer.reduce(own, flat)
         packed = tf.nest.pack_sequence_as(sources, self._differentiable(own, reduced, flat))
         return list(packed) if type(packed) is tuple else packed

@@ -4,7 +4,7 @@ from hvrun._engine import handles as _handles
 from hvrun._engine import objects as _objects
 from hvrun._engine import operations as _shared
 from hvrun._engine.common import *
-from hvrun.torch import _sparse, _state
+from hvrun.torch import _sparse, _state, elastic
 from hvrun.torch._bridge import bridge as _torch_bridge
 from hvrun.torch._bridge import eager as _eager
 from hvrun.torch._compression import Compression

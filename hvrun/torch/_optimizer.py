@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
+from hvrun._elastic.job import is_elastic
 from hvrun._engine import options, replicas, runtime
 from hvrun._engine.compression import NoneCompressor
+from hvrun._engine.group import Group
 from hvrun._engine.process_sets import ProcessSet, global_process_set, group_of
 from hvrun._engine.reductions import Allreduce, check_reduction
 from hvrun._transport.arithmetic import Adasum, Average, Reduction
@@ -81,6 +83,7 @@ class _Distributed(torch.optim.Optimizer):
     gradient_predivide_factor: float
     _parameter_names: dict[torch.Tensor, str]
     _plain_class: type[torch.optim.Optimizer]
+    _group: Group  # in which the replicas were last checked, or are about to be
 
     def _distribute(self, packing: Packing, passes: int) -> None:
         self.backward_passes_per_step = passes
@@ -88,10 +91,12 @@ class _Distributed(torch.optim.Optimizer):
         self._reducer: Reducer | None = None
         self._skipping = self._synchronized = self._overflowed_late = False
         self._joins_at_start: int | None = None  # None once the replicas need no check
-        self._alone = not self.process_set.included() or group_of(self.process_set).size == 1
+        self._alone = not self.process_set.included() or (
+            group_of(self.process_set).size == 1 and not is_elastic()
+        )
         if self._alone:
             return
-        group = group_of(self.process_set)
+        group = self._group = group_of(self.process_set)
         check_reduction(group, packing.reduction)
         self._joins_at_start = group.joins
         if self.op != Adasum:
@@ -184,6 +189,8 @@ class _Distributed(torch.optim.Optimizer):
             raise RuntimeError(_UNSCALED_EARLY)
         if self._reducer and not has_closure:
             self._reducer.agree()
+        if not self._alone and is_elastic() and group_of(self.process_set) is not self._group:
+            self._group, self._joins_at_start = group_of(self.process_set), 0  # as on a new rank
         if self._joins_at_start is not None:
             self._check_replicas()
         if self.op == Adasum and not self._alone:

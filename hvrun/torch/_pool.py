@@ -56,12 +56,16 @@ class Pool:
         pool: Pool = shared[cls, group.key]
         return pool
 
-    def enrol(self, slot: Slot, name: str) -> None:
+    def enrol(self, slot: Slot, name: str) -> str:
+        """Return the key under which its gradient travels: the name, unless that is taken."""
         if slot not in self._keys:
-            self._names[name] += 1
-            count = self._names[name]
-            key = self._keys[slot] = name if count == 1 else f"{name} (in optimizer {count})"
-            self._slots[key] = slot
+            key = name
+            while self._names[key]:
+                self._names[name] += 1
+                key = f"{name} (in optimizer {self._names[name]})"
+            self._names[key] = 1
+            self._keys[slot], self._slots[key] = key, slot
+        return self._keys[slot]
 
     def count_step(self) -> None:
         self._steps[self.group.joins] += 1

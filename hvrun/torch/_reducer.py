@@ -41,8 +41,8 @@ class Reducer:
         if parameter.is_floating_point() or parameter.is_complex():
             pool = self._current_pool()
             slot = _slots.claim(parameter, self._packing, self._notice)
-            self._slots[slot] = name
-            pool.enrol(slot, name)
+            # The key outlasts the pool, so that it stays the one that a new rank comes to.
+            self._slots[slot] = pool.enrol(slot, name)
 
     def flush(self, stepping: bool, again: bool = False) -> None:
         """Make sure that the gradients are reduced. With `again`, reduce them even if they are."""
@@ -80,7 +80,7 @@ class Reducer:
 
     def restart(self, stepped: bool) -> None:
         """Begin the next step."""
-        pool = self._pool
+        pool = self._current_pool() if self._is_connected() else self._pool
         self.passes, self._flushed, self._began_after = 0, False, pool.passes_reduced
         for slot in self._slots:
             slot.reduced = False
@@ -88,9 +88,12 @@ class Reducer:
         if stepped:
             pool.count_step()
 
+    def _is_connected(self) -> bool:
+        """A model stays usable after shutdown, and after its process set has been removed."""
+        return runtime.active is not None and self._process_set.process_set_id is not None
+
     def _notice(self, slot: Slot) -> None:
-        # A model stays usable after shutdown, and after its process set has been removed.
-        if runtime.active and self._process_set.process_set_id is not None:
+        if self._is_connected():
             pool = self._current_pool()
             pool.notice(slot, due=self._every_pass or self.passes + 1 >= self.passes_per_step)
             _pass_end().note(self)

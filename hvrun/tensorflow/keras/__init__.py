@@ -17,5 +17,5 @@ from hvrun.tensorflow import (
     broadcast_variables,
     join,
 )
-from hvrun.tensorflow.keras import callbacks
+from hvrun.tensorflow.keras import callbacks, elastic
 from hvrun.tensorflow.keras._api import DistributedOptimizer, allreduce

@@ -1,0 +1,10 @@
+"""Tell the adapters whether the ranks may change under them."""
+
+from __future__ import annotations
+
+from hvrun._control import link
+
+
+def is_elastic() -> bool:
+    """If so, a rank that is alone now may have peers later, and they will lack its history."""
+    return bool(link.current and link.current.elastic)

@@ -1,0 +1,1 @@
+from hvrun.keras.elastic import *

@@ -1,0 +1,1 @@
+from hvrun.tensorflow.elastic import *

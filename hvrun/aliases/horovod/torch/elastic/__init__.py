@@ -1,0 +1,1 @@
+from hvrun.torch.elastic import *
