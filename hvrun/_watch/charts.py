@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 Points = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT = 300, 160
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 288, 24, 126
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 290, 24, 126
+# Each can be read on a light and on a dark page.
+_COLOURS = ("#2b8cd6", "#d98e00", "#009e73", "#cc79a7", "#8f7ee6", "#d55e00")
 _MOST_CHARTS = 12
 _MOST_NAMED = 4
+_TITLE_LENGTH = 30
 
 
 def of_metrics(metrics: Mapping[str, Points]) -> str:
@@ -28,9 +30,11 @@ def draw(title: str, x_name: str, curves: Mapping[str, Points]) -> str:
     (x0, x1), (y0, y1) = ((min(axis), max(axis)) for axis in zip(*everything, strict=True))
     parts = [
         f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="#8888"/>',
-        _text(_LEFT, 14, "start", title, 'font-weight="bold"'),
-        _text(_LEFT - 5, _TOP + 8, "end", f"{y1:.4g}"),
-        _text(_LEFT - 5, _BOTTOM, "end", f"{y0:.4g}"),
+        _text(_LEFT, 14, "start", _shorten(title), 'font-weight="bold"'),
+        *(
+            _text(_LEFT - 5, _place(y, y0, y1, _BOTTOM, _TOP) + 4, "end", _format(y))
+            for y in sorted({y0, y1})
+        ),
         _text(_LEFT, _BOTTOM + 14, "start", f"{x0:.0f}"),
         _text((_LEFT + _RIGHT) / 2, _BOTTOM + 14, "middle", x_name),
         _text(_RIGHT, _BOTTOM + 14, "end", f"{x1:.0f}"),
@@ -48,8 +52,24 @@ def draw(title: str, x_name: str, curves: Mapping[str, Points]) -> str:
         )
         if 1 < len(finite) <= _MOST_NAMED:
             parts.append(_text(_LEFT + 58 * index, _HEIGHT - 4, "start", name, f'fill="{colour}"'))
-    size = f'width="{_WIDTH}" height="{_HEIGHT}"'
-    return f'<svg {size} font-size="11" fill="currentColor" role="img">{"".join(parts)}</svg>'
+    return (
+        f'<svg width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" font-size="11" '
+        f'fill="currentColor" role="img"><title>{html.escape(title)}</title>{"".join(parts)}</svg>'
+    )
+
+
+def _shorten(title: str) -> str:
+    """Keep both ends, since either may be what tells two metrics apart."""
+    half = _TITLE_LENGTH // 2
+    return title if len(title) <= _TITLE_LENGTH else f"{title[: half - 1]}…{title[-half:]}"
+
+
+def _format(value: float) -> str:
+    """Return a label that fits to the left of the axis."""
+    if 1000 <= abs(value) < 1e7:
+        return f"{value:.0f}"
+    text = f"{value:.4g}"
+    return f"{value:.3g}" if "e" in text else text
 
 
 def _place(value: float, low: float, high: float, start: float, end: float) -> float:

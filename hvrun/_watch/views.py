@@ -17,6 +17,7 @@ from hvrun._watch.ledger import Ledger
 _ERASE = "\r\x1b[K"
 _LINE_SECONDS = 10.0
 _BARS_SHOWN = 4
+_BAR_STYLE = "margin: 0; white-space: pre; overflow-x: auto"
 
 _status_shown = threading.Event()
 
@@ -97,10 +98,10 @@ class _Notebook(View):
         text = _describe(phase, ledger)
         bars = sorted(self.bars.items())[:_BARS_SHOWN]
         page = f"<div><b>{html.escape(self.name)}</b>: {html.escape(text)}</div>"
-        if bars:
-            lines = "\n".join(f"rank {rank}: {bar}" for rank, bar in bars)
-            page += f"<pre>{html.escape(lines)}</pre>"
         page += f"<div>{charts.of_metrics(ledger.report().metrics)}</div>"
+        if bars:  # last, so that the curves stay put as bars come and go
+            lines = "\n".join(f"rank {rank}: {bar}" for rank, bar in bars)
+            page += f'<pre style="{_BAR_STYLE}">{html.escape(lines)}</pre>'
         self._handle.update({"text/plain": f"{self.name}: {text}", "text/html": page}, raw=True)
 
 
