@@ -1,12 +1,15 @@
 """The examples learn from real images, locally and on Spark, and the driver predicts with them."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import spark
+from support import leaks, spark
+from support.kernel import Kernel
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -19,78 +22,111 @@ def fashion(need):
     return FASHION
 
 
+@pytest.fixture
+def kernel(tmp_path):
+    with Kernel.started(EXAMPLES, tmp_path) as kernel:
+        yield kernel
+
+
+def cells_of(notebook, **parameters):
+    """Return a notebook's code, with these values in place of its parameters'."""
+    cells = json.loads((EXAMPLES / f"{notebook}.ipynb").read_text())["cells"]
+    code = [cell for cell in cells if cell["cell_type"] == "code"]
+    assert code[0]["metadata"]["tags"] == ["parameters"]
+    assert not any(cell["outputs"] for cell in code), "Commit notebooks without their outputs."
+    defaults, *rest = ("".join(cell["source"]) for cell in code)
+    assert set(parameters) <= set(re.findall(r"^(\w+) =", defaults, re.MULTILINE))
+    return [defaults, *(f"{name} = {value!r}" for name, value in parameters.items()), *rest]
+
+
+def final_accuracy(text):
+    return float(re.findall(r"Test accuracy: (.*)", text)[-1])
+
+
 def accuracy_of(script, *arguments, **variables):
     command = [sys.executable, EXAMPLES / script, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stderr
     assert "[1,0]<stdout>:Epoch 2" in done.stdout
-    return float(done.stdout.rpartition("Test accuracy:")[2])
+    return final_accuracy(done.stdout)
 
 
-@pytest.mark.parametrize("script", ["train_keras.py", "train_torch.py"])
-def test_fashion_mnist_on_local_ranks(script, fashion):
-    assert accuracy_of(script, "--data", fashion) >= 0.80
+def test_fashion_mnist_on_local_torch_ranks(fashion):
+    assert accuracy_of("train_torch.py", "--data", fashion) >= 0.80
 
 
 def test_digits_on_tf_keras_with_a_ckpt_file():
     assert accuracy_of("train_keras.py", TF_USE_LEGACY_KERAS="1") >= 0.80
 
 
-def maggy_example(script, *arguments):
-    command = [sys.executable, EXAMPLES / script, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout, float(done.stdout.rpartition("Test accuracy:")[2])
+def test_the_keras_notebook_shows_its_progress_and_its_report(kernel, fashion):
+    shown = kernel.run_all(cells_of("keras_live_view", idx_folder=str(fashion)))
+    assert "[1,0]<stdout>:Epoch 2" in shown.text
+    assert final_accuracy(shown.text) >= 0.80
+    [view] = shown.displays.values()
+    # Each rank has 30,000 rows, in batches of 64.
+    assert re.match(r"train_fn: done, .*step 938, .*loss", view[-1]["text/plain"])
+    [report] = shown.results
+    assert report["text/html"].count("<svg") == 3  # accuracy, loss and memory
 
 
-def test_the_deepspeed_notebook_trains_in_float16_on_cpus(fashion):
-    shown, accuracy = maggy_example(
-        "maggy_deepspeed.py", "--width=3", "--rows=400", "--data", fashion
+def test_the_deepspeed_notebook_is_interrupted_and_then_trains_in_float16(kernel, fashion):
+    *setup, training = cells_of(
+        "maggy_deepspeed", width=3, rows=400, epochs=10_000, idx_folder=str(fashion)
     )
-    assert "0: Peak memory" in shown
-    assert accuracy >= 0.45
+    kernel.run_all(setup)
+    before = leaks.marked_processes()
+    stopped = kernel.run(training, when="loss", then=kernel.interrupt)
+    assert stopped.error["ename"] == "KeyboardInterrupt"
+    assert leaks.marked_processes() <= before
+    [view] = stopped.displays.values()
+    assert ": stopped, " in view[-1]["text/plain"]
+
+    shown = kernel.run_all(["epochs = 1", training])
+    assert "0: Peak memory" in shown.text
+    assert final_accuracy(shown.text) >= 0.45
 
 
-def test_the_resnet_notebook_learns_a_petastorm_data_set_by_heart():
+def test_the_resnet_notebook_learns_a_petastorm_data_set_by_heart(kernel):
     url = (Path(__file__).parent / "data" / "petastorm-fashion").as_uri()
-    options = "--channels=1", "--width=8", "--epochs=30", "--batch-size=16"
-    shown, accuracy = maggy_example("maggy_resnet.py", url, url, *options)
-    assert f"0: Epoch 30: test accuracy {accuracy:.3f}" in shown
+    shown = kernel.run_all(cells_of("maggy_resnet", test_set=url, width=8, epochs=30))
+    accuracy = final_accuracy(shown.text)
+    for rank in (0, 1):
+        assert f"{rank}: Epoch 30: test accuracy {accuracy:.3f}" in shown.text
     assert accuracy >= 0.5
 
 
 @pytest.mark.spark
-def test_lightning_in_one_process_and_under_torch_distributor():
-    code = f"""if True:
-        import sys; sys.path.insert(0, {str(EXAMPLES)!r})
-        import train_lightning
-        from support import spark
-        with spark.session("local[2]"):
-            print(*(train_lightning.run(mode, epochs=3) for mode in ("plain", "local", "cluster")))
-    """
-    tests = Path(spark.__file__).parent.parent
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tests)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("Tested on 1000 images in all") == 3
-    assert done.stdout.count("Starting with 2 processes") == 2
+def test_the_lightning_notebook_in_one_process_and_under_torch_distributor(kernel):
+    # Lightning starts MPI if it can, whose shared memory would outlive the killed kernel.
+    without_mpi = "import sys; sys.modules['mpi4py.MPI'] = None"
+    shown = kernel.run_all([without_mpi, *cells_of("train_lightning", epochs=3)])
+    assert shown.text.count("Tested on 1000 images in all") == 3
+    assert shown.text.count("Starting with 2 processes") == 2
+    losses = re.findall(r"Test loss: (.*)", shown.text)
     # Answering with the mean image gives 0.067.
-    assert max(map(float, done.stdout.splitlines()[-1].split())) < 0.06
+    assert [float(loss) < 0.06 for loss in losses] == [True] * 3
 
 
 @pytest.mark.spark
-@pytest.mark.parametrize("master", ["local[2]", "local-cluster[2,1,1024]"])
-def test_fashion_mnist_on_spark(master, fashion):
+@pytest.mark.parametrize(
+    ("master", "modules"),
+    [
+        ("local[2]", ["train_keras"]),  # the Lightning notebook runs PyTorch on this master
+        ("local-cluster[2,1,1024]", ["train_keras", "train_torch"]),
+    ],
+    ids=["local", "local-cluster"],
+)
+def test_fashion_mnist_on_spark(master, modules, fashion):
     code = f"""if True:
         import sys; sys.path.insert(0, {str(EXAMPLES)!r})
-        import pathlib, train_keras, train_torch
         from support import spark
         with spark.session({master!r}):
-            print(*(e.run(2, pathlib.Path({str(fashion)!r})) for e in (train_keras, train_torch)))
+            print(*(__import__(name).run(2, {str(fashion)!r}) for name in {modules!r}))
     """
     # In a process of its own, since the driver's TensorFlow would stay in this one for good.
     tests = Path(spark.__file__).parent.parent
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tests)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(f"as 2 ranks in a Spark barrier job on {master}") == 2
-    keras_accuracy, torch_accuracy = map(float, done.stdout.splitlines()[-1].split())
-    assert min(keras_accuracy, torch_accuracy) >= 0.80
+    assert done.stdout.count(f"as 2 ranks in a Spark barrier job on {master}") == len(modules)
+    assert min(map(float, done.stdout.splitlines()[-1].split())) >= 0.80

@@ -1,53 +1,78 @@
 """The runner in a real Jupyter kernel."""
 
-import contextlib
-import sys
-
 import pytest
-from jupyter_client import KernelManager
+from support.kernel import Kernel
+
+TRAINING = """
+import pathlib, time, hvrun
+
+def main():
+    step = 0
+    while not pathlib.Path("seen").exists():
+        step += 1
+        hvrun.log_metrics({"<u>loss": 1 / step})
+        print(f"\\r<s>{step}/?", end="", flush=True)
+        time.sleep(0.05)
+    print("\\rfinished")
+
+main.__name__ = "<i>main"
+runner = hvrun.HorovodRunner(np=-1)
+"""
 
 
 @pytest.fixture
-def kernel(tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    manager = KernelManager(ip="127.0.0.1")
-    manager.kernel_spec.argv[0] = sys.executable
-    manager.start_kernel(cwd=tmp_path)
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(manager.shutdown_kernel, now=True)
-        (client := manager.client()).start_channels()
-        cleanup.callback(client.stop_channels)
-        client.wait_for_ready(60)
-
-        def execute(cell, interrupt_at=None):
-            shown = []
-
-            def collect(message):
-                shown.append(text := message["content"].get("text", ""))
-                if interrupt_at and interrupt_at in text:
-                    manager.interrupt_kernel()
-
-            reply = client.execute_interactive(cell, output_hook=collect, stop_on_error=False)
-            return "".join(shown), reply["content"]
-
-        yield execute
+def kernel(tmp_path):
+    with Kernel.started(tmp_path, tmp_path) as kernel:
+        yield kernel
 
 
 def test_cells_run_fail_get_interrupted_and_run_again(kernel):
-    kernel("import time\nfrom sparkdl import HorovodRunner\nimport hvrun.numpy as hvd")
-    kernel(
+    kernel.run("import time\nfrom sparkdl import HorovodRunner\nimport hvrun.numpy as hvd")
+    kernel.run(
         "def main(divisor=1, seconds=0):\n"
         "    if hvd.rank() == 1: print('training')\n"
         "    time.sleep(seconds)\n"
         "    return int(hvd.allreduce(3, op=hvd.Sum)) // divisor"
     )
-    _, reply = kernel("HorovodRunner(np=-2).run(main, divisor=0)")
-    assert reply["ename"] == "RankError"
-    assert "op=hvd.Sum)) // divisor" in reply["evalue"]  # the cell's own source line
+    error = kernel.run("HorovodRunner(np=-2).run(main, divisor=0)").error
+    assert error["ename"] == "RankError"
+    assert "op=hvd.Sum)) // divisor" in error["evalue"]  # the cell's own source line
 
-    _, reply = kernel("HorovodRunner(np=-2).run(main, seconds=120)", interrupt_at="training")
-    assert reply["ename"] == "KeyboardInterrupt"
-    assert kernel("import psutil; print(psutil.Process().children())")[0] == "[]\n"
+    cell = "HorovodRunner(np=-2).run(main, seconds=120)"
+    error = kernel.run(cell, when="training", then=kernel.interrupt).error
+    assert error["ename"] == "KeyboardInterrupt"
+    assert kernel.run("import psutil; print(psutil.Process().children())").text == "[]\n"
 
-    shown, _ = kernel("print(HorovodRunner(np=-2).run(main))")
-    assert shown.endswith("[1,1]<stdout>:training\n6\n")
+    shown = kernel.run("print(HorovodRunner(np=-2).run(main))")
+    assert shown.text.endswith("[1,1]<stdout>:training\n6\n")
+
+
+@pytest.mark.timeout(60)
+def test_the_live_view_is_one_display_that_is_updated_in_place(kernel, tmp_path):
+    seen = tmp_path / "seen"
+    for start, wait, first_phase in (
+        ("pass", "runner.run(main)", "starting"),
+        ("job = runner.submit(main)", "job.result()", "queued"),
+    ):
+        seen.unlink(missing_ok=True)
+        shown = kernel.run_all([TRAINING, start])
+        # The job goes on until one state of the view has a rate, a metric, a curve and a bar.
+        whole = r"running on 1 rank.* steps/s.*&lt;u&gt;loss.*<polyline.*rank 0: &lt;s&gt;\d+/\?"
+        kernel.run(wait, when=whole, then=seen.touch, shown=shown)
+        assert not shown.error
+        [(_, first, *middle, last)] = shown.displays.values()
+        assert first["text/plain"].startswith(f"<i>main: {first_phase}")
+        assert last["text/plain"].startswith("<i>main: done")
+        pages = "".join(state["text/html"] for state in (first, *middle, last))
+        assert "&lt;i&gt;main" in pages
+        assert not any(markup in pages for markup in ("<i>", "<u>", "<s>"))
+        assert "rank 0:" not in last["text/html"]
+        assert "<s>" not in shown.text
+        assert shown.text.endswith("[1,0]<stdout>:finished\n")
+
+    [report] = kernel.run("runner.report").results
+    page = report["text/html"]
+    assert "returned</td>" in page
+    assert page.count("<polyline") == 2
+    assert "&lt;u&gt;loss</text>" in page
+    assert "memory (MiB)</text>" in page
