@@ -99,7 +99,7 @@ def test_a_host_that_can_be_spared_is_given_up_whole():
 
 def test_the_state_moves_to_a_new_host_before_the_old_one_goes(tmp_path):
     def act(state):
-        if state.step == 1 and os.environ["HOROVOD_HOSTNAME"] == "localhost" or hvd.size() == 2:
+        if (state.step == 1 and os.environ["HOROVOD_HOSTNAME"] == "localhost") or hvd.size() == 2:
             (tmp_path / "host").write_text("127.0.0.1")
             await_change(state)
 
@@ -129,6 +129,43 @@ def test_what_ends_a_job(fault, options, text, monkeypatch):
     main = count_to(1, lambda _: hvd.rank() and fault())
     with pytest.raises(RankError, match=text):
         horovod.run(main, num_proc=2, **{"min_num_proc": 1, **options})
+
+
+def test_a_loss_after_the_training_is_no_success(tmp_path):
+    def main():
+        count_to(1, lambda _: None)()
+        return time.sleep(0.5) if hvd.rank() else die()
+
+    with pytest.raises(RankError, match=r"^rank 0 .* SIGKILL"):
+        horovod.run(main, num_proc=2, min_num_proc=1)
+
+
+def test_newcomers_that_fail_are_not_tried_for_ever(tmp_path, monkeypatch):
+    def main():
+        assert not (tmp_path / "begun").exists()
+        count_to(1, lambda _: hvd.rank() and ((tmp_path / "begun").touch(), die()))()
+
+    monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "6")
+    with pytest.raises(RankError, match=r"after waiting 6 s.\nThe last newcomer, .*AssertionError"):
+        horovod.run(main, num_proc=2, min_num_proc=2, cooldown_range=(1, 1))
+
+
+def test_losses_on_all_hosts_leave_the_healthy_ranks_in_the_job():
+    def act(state):
+        if hvd.size() == 4:
+            hvd.barrier()
+            time.sleep(1)  # until all have left it
+            if hvd.local_rank():
+                die()
+
+    hosts = "localhost:2,127.0.0.1:2"
+    results = horovod.run(count_to(1, act), num_proc=4, min_num_proc=2, hosts=hosts)
+    assert [result[:2] for result in results] == [((2,), 0), ((2,), 2)]
+
+
+def test_a_discovery_script_that_hangs_ends_with_the_job(tmp_path):
+    script = f"test -e {tmp_path}/ran && sleep 299; touch {tmp_path}/ran; echo localhost:1"
+    assert horovod.run(lambda: time.sleep(1.5), host_discovery_script=script) == [None]
 
 
 def test_a_job_that_is_not_written_to_be_elastic_names_the_lost_rank():

@@ -29,7 +29,7 @@ import hvrun, mlflow, psutil
 def main(scale, direct):
     import hvrun.numpy as hvd
     for step in range(3):
-        hvrun.log_metrics(loss=scale * step, step=step)
+        hvrun.log_metrics({"top@5": 1}, loss=scale * step, step=step)
     if direct and hvd.rank() == 0:
         import mlflow
         mlflow.log_metric("direct", 7)

@@ -190,8 +190,9 @@ def test_submitted_jobs_run_in_turn_and_can_be_cancelled(tmp_path):
         runner.submit(main, name=threading.Lock())
     assert eventually((tmp_path / "endless").exists, 60)
     assert (endless.running(), skipped.running()) == (True, False)
-    assert (skipped.cancel(), endless.cancel()) == (True, True)
-    assert not futures.wait([endless, skipped], 30).not_done
+    for future in (skipped, endless):
+        assert future.cancel()
+        assert futures.wait([future], 30).done
     assert not is_alive(int((tmp_path / "endless").read_text()))
     with pytest.raises(futures.CancelledError):
         endless.result()

@@ -41,8 +41,9 @@ def _try_until_done(
             with contextlib.ExitStack() as cleanup:
                 supervisor = _supervise(attempt, job_logs, cleanup, find_slots())
                 return supervisor.run()
-        except RankError as error:
-            job_logs.wanted |= error.rank is not None
+        except (RankError, ValueError) as error:  # the second, as from a discovery script
+            by_rank = isinstance(error, RankError) and error.rank is not None
+            job_logs.wanted |= by_rank
             headline = str(error).partition("\n")[0]
             if restarts and not (supervisor and supervisor.started):  # a host is not back yet
                 if time.monotonic() - failed_at > settings.elastic_timeout:
@@ -52,7 +53,8 @@ def _try_until_done(
                     logs.warn(f"{(told := headline)}\nTrying again for up to {limit}.")
                 job.audience.pause(_PAUSE_SECONDS)
                 continue
-            curable = error._by_loss or (settings.restart_on_error and error.rank is not None)
+            by_loss = isinstance(error, RankError) and error._by_loss
+            curable = by_loss or (settings.restart_on_error and by_rank)
             if not curable or restarts == settings.max_restarts:
                 raise
             restarts, failed_at = restarts + 1, time.monotonic()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import signal
 import subprocess
+import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -35,21 +39,26 @@ def read_file(path: str | os.PathLike[str]) -> list[Host]:
     ]
 
 
-def discover(script: str, slots: int | None) -> list[Host]:
+def discover(script: str, slots: int | None, stop: threading.Event | None = None) -> list[Host]:
     """Run a shell command that prints `name:slots` on each line, or with `slots` just the name."""
-    try:
-        done = subprocess.run(
-            script,
-            shell=True,
-            stdout=subprocess.PIPE,
-            encoding="utf-8-sig",
-            errors="replace",
-            timeout=_SCRIPT_SECONDS,
-            check=True,
-        )
-    except subprocess.SubprocessError as error:
-        raise ValueError(f"The host discovery script failed: {error}") from None
-    entries = [e if ":" in e or slots is None else f"{e}:{slots}" for e in done.stdout.split()]
+    deadline = time.monotonic() + _SCRIPT_SECONDS
+    with subprocess.Popen(
+        script, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
+        output = None
+        try:
+            while output is None and time.monotonic() < deadline and not (stop and stop.is_set()):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    output = process.communicate(timeout=0.1)[0]
+        finally:
+            if output is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    if output is None or process.returncode:
+        what = f"exited with {process.returncode}"
+        what = f"took over {_SCRIPT_SECONDS} s" if output is None else what
+        raise ValueError(f"The host discovery script failed: {script!r} {what}.")
+    words = output.decode("utf-8-sig", "replace").split()
+    entries = [word if ":" in word or slots is None else f"{word}:{slots}" for word in words]
     return [_parse(entry, _LISTED, "The discovered host", "name:slots") for entry in entries]
 
 

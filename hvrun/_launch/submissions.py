@@ -58,12 +58,20 @@ class Queue:
 
     def submit(self, work: Callable[[], Any], audience: Audience) -> Future[Any]:
         submission = _Submission(work, audience)
+        submission.add_done_callback(lambda _: self._withdraw(submission))
         with self._lock:
             self._waiting.append(submission)
             if not self._busy:
                 threading.Thread(target=self._drain, name="hvrun-queue", daemon=False).start()
                 self._busy = True
         return submission
+
+    def _withdraw(self, submission: _Submission) -> None:
+        with self._lock:
+            if submission not in self._waiting:
+                return
+            self._waiting.remove(submission)
+        submission._run()  # which, as it is cancelled, only tells those that wait
 
     def _drain(self) -> None:
         while True:

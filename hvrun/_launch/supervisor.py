@@ -246,11 +246,14 @@ class Supervisor(abc.ABC):
     def _end_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
+    def _is_heard(self, index: int) -> bool:
+        return self._silence.get(index, math.inf) < _SILENT_SECONDS
+
     def _stop_agents(self) -> None:
         """Have them end every process, and take in the last of the output."""
         for index in self._silence:
             self._board.send(Peer("agent", index), Stop())
-        waiting = {index for index, seconds in self._silence.items() if seconds < _SILENT_SECONDS}
+        waiting = set(filter(self._is_heard, self._silence))
         deadline = time.monotonic() + _STOP_SECONDS
         while waiting and time.monotonic() < deadline:
             if event := self._board.receive(_TICK_SECONDS):

@@ -13,6 +13,7 @@ from hvrun._watch.tracking import Tracker
 from hvrun._watch.views import View
 
 _REFRESH_SECONDS = 0.5
+_CLOSE_SECONDS, _HASTY_SECONDS = 30.0, 1.0  # for MLflow to take the last metrics
 
 
 class Audience:
@@ -38,7 +39,7 @@ class Audience:
         finally:
             self.end(outcome)
             if self._tracker:
-                self._tracker.close()
+                self._tracker.close(_HASTY_SECONDS if outcome == "stopped" else _CLOSE_SECONDS)
 
     def set_phase(self, phase: str, ranks: int = 0) -> None:
         self._phase = f"{phase} on {ranks} rank{'s' * (ranks > 1)}" if ranks else phase

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import queue
+import re
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -24,7 +25,7 @@ _FORWARDED = (
 )
 _FOR_DATABRICKS = ("DATABRICKS_HOST", "DATABRICKS_TOKEN")
 _BATCH = 1000  # the most that MLflow takes at once
-_CLOSE_SECONDS = 30.0
+_REFUSED = re.compile(r"[^\w\-. /:]")  # in a name, which would fail its whole batch
 
 
 def variables() -> dict[str, str]:
@@ -61,13 +62,13 @@ class Tracker:
 
     def log(self, step: int, when: float, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self._unsent.put((name, value, int(when * 1000), step))
+            self._unsent.put((_REFUSED.sub("_", name), value, int(when * 1000), step))
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
         self._unsent.put(None)
-        self._thread.join(_CLOSE_SECONDS)
+        self._thread.join(seconds)
         if self._thread.is_alive():
-            self._complain(f"it has not taken them within {_CLOSE_SECONDS:g} s")
+            self._complain(f"it has not taken them within {seconds:g} s")
 
     def _send_all(self) -> None:
         while first := self._unsent.get():

@@ -21,7 +21,8 @@ _LONGEST_COOLDOWN = 3600
 
 class _Ban(NamedTuple):
     host: str
-    of_slots: int | None  # it bans one of so many, or with None the host
+    whole: bool  # or one slot
+    slots: int  # that the host had then
     until: float
 
 
@@ -32,7 +33,7 @@ class HostSupply(Supply):
         self,
         limits: Limits,
         listed: Sequence[Host],
-        discover: Callable[[], list[Host]] | None,
+        discover: Callable[[threading.Event], list[Host]] | None,
         cooldown: Sequence[int] | None,
         make_backend: Callable[[Host], Backend],
     ) -> None:
@@ -76,16 +77,23 @@ class HostSupply(Supply):
             left[worker.host] -= 1
             if left[worker.host] < 0:
                 extra.add(worker)
-        return extra
+        rest = sorted(
+            set(workers) - extra, key=lambda worker: (not worker.has_state, worker.number)
+        )
+        return extra | {worker for place, worker in enumerate(rest) if place >= self.limits.most}
 
     def lose(self, worker: Worker, whole_host: bool) -> None:
-        name, seconds = worker.host, math.inf
+        name, seconds, now = worker.host, math.inf, time.monotonic()
+        if not any(ban.host == name and ban.until > now for ban in self._bans):
+            self._failures[name] += 1  # once, for ranks that fail together
         if self._cooldown:
             shortest, longest = self._cooldown
-            seconds = min(shortest * 2 ** self._failures[name], longest)
-        self._failures[name] += 1
-        of_slots = None if whole_host else self._slots[name]
-        self._bans.append(_Ban(name, of_slots, time.monotonic() + seconds))
+            seconds = min(shortest * 2 ** (self._failures[name] - 1), longest)
+        self._bans.append(_Ban(name, whole_host, self._slots[name], now + seconds))
+
+    def spare(self, workers: Sequence[Worker]) -> None:
+        needed = {worker.host for worker in workers}
+        self._bans = [b._replace(whole=False) if b.host in needed else b for b in self._bans]
 
     def can_grow(self) -> bool:
         return bool(self._discover or self._cooldown)
@@ -93,17 +101,17 @@ class HostSupply(Supply):
     def close(self) -> None:
         self._closed.set()
         if self._poller:
-            self._poller.join(_POLL_SECONDS)
+            self._poller.join()
 
     def _usable(self) -> Counter[str]:
         slots, now = self._slots, time.monotonic()
         # When a host's count changes, someone has looked at it, and its slots get another chance.
         self._bans = [
-            ban for ban in self._bans if ban.until > now and ban.of_slots in (None, slots[ban.host])
+            b for b in self._bans if b.until > now and (b.whole or b.slots == slots[b.host])
         ]
         usable = slots.copy()
         for ban in self._bans:
-            usable[ban.host] -= slots[ban.host] if ban.of_slots is None else 1
+            usable[ban.host] -= slots[ban.host] if ban.whole else 1
         return usable
 
     def _poll(self) -> None:
@@ -111,7 +119,7 @@ class HostSupply(Supply):
         complaint = ""
         while not self._closed.wait(_POLL_SECONDS):
             try:
-                self._slots, complaint = hosts.merged(self._discover()), ""
+                self._slots, complaint = hosts.merged(self._discover(self._closed)), ""
             except ValueError as error:
-                if complaint != str(error):
+                if complaint != str(error) and not self._closed.is_set():
                     logs.warn(f"{(complaint := str(error))}\nThe job keeps the hosts that it has.")

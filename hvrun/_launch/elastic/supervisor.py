@@ -29,6 +29,8 @@ from hvrun._launch.supervisor import Supervisor
 
 _FRUITLESS_RESETS = 10
 _NOTICE_SECONDS = 3.0
+_LAGGARD_SECONDS = 60.0
+_NOT_RECOVERING = "Other ranks had left `elastic.run`, or never entered it."
 
 
 class ElasticSupervisor(Supervisor):
@@ -52,6 +54,7 @@ class ElasticSupervisor(Supervisor):
         self._resets = self._fruitless = 0
         self._short_since: float | None = None
         self._told_of_shortage = False
+        self._setback = ""  # the last failure of a newcomer
         self._retiring: list[threading.Thread] = []
 
     def _launch(self) -> None:
@@ -71,7 +74,7 @@ class ElasticSupervisor(Supervisor):
         self._check_backends()
         if self._results or self._failures:  # the job is ending
             if self._broken or any(worker.waiting for worker in self._members):
-                self._give_up("Other ranks had left `elastic.run`, or never entered it.")
+                self._give_up(_NOT_RECOVERING)
             return
         for worker in self._supply.offer(list(self._workers.values())):
             worker.number, worker.launched = next(self._numbers), time.monotonic()
@@ -89,15 +92,23 @@ class ElasticSupervisor(Supervisor):
         staying = [worker for worker in self._members if worker not in surplus]
         if not any(worker.has_state for worker in staying):  # so they must hand it on first
             staying = self._members
-        arriving = [worker for worker in others if worker.spawned]
-        # One reset for all, and each gets the local rank of its slot.
-        if not all(worker.waiting for worker in arriving):
-            arriving = []
+        newcomers = [worker for worker in others if worker.spawned]
+        arriving = self._choose_arrivals(newcomers, urgent=len(staying) < self._limits.fewest)
         if all(worker.waiting for worker in staying):
             self._regroup(staying, arriving)
         elif (arriving or staying != self._members) and not self._announced:
             self._announced = True
             self._tell_members(Change(adds=bool(arriving)))
+
+    def _choose_arrivals(self, newcomers: list[Worker], urgent: bool) -> list[Worker]:
+        """Prefer one reset for all, in which each gets the local rank of its slot."""
+        ready = [worker for worker in newcomers if worker.waiting]
+        overdue = any(time.monotonic() - worker.waiting > _LAGGARD_SECONDS for worker in ready)
+        return ready if urgent or overdue or ready == newcomers else []
+
+    def _open_hub(self) -> None:
+        self._short_since, self._told_of_shortage, self._setback = None, False, ""
+        super()._open_hub()
 
     def _check_backends(self) -> None:
         for worker in list(self._workers.values()):
@@ -148,7 +159,7 @@ class ElasticSupervisor(Supervisor):
         self._loss, self._broken, self._announced, self._has_committed = None, False, False, False
         self._open_hub()
         for worker, seat in zip(self._members, seats, strict=True):
-            worker.waiting = False
+            worker.waiting = 0.0
             seat = dataclasses.replace(seat, must_sync=must_sync)
             self._tell(worker, plan.welcome(seat.rank, self._resets, seat))
             if watch := plan.watch(plan.agents[seat.rank]):
@@ -157,7 +168,6 @@ class ElasticSupervisor(Supervisor):
 
     def _seat(self, workers: list[Worker]) -> tuple[Plan, list[Worker], list[Seat]]:
         """Return a plan for them, and they and their seats by rank."""
-        self._short_since, self._told_of_shortage = None, False
         whole = copy.copy(workers[0].backend)
         whole.slots = [1] * len(workers)
         whole.names = [worker.host for worker in workers if worker.host]
@@ -172,7 +182,7 @@ class ElasticSupervisor(Supervisor):
         return plan, by_rank, seats
 
     def _spawn(self, workers: list[Worker]) -> list[Worker]:
-        """Start the processes of those that have none, as ranks of all these. Return all by rank."""
+        """Start a process for each that has none, and return all by rank."""
         plan, by_rank, seats = self._seat(workers)
         for worker, seat in zip(by_rank, seats, strict=True):
             if worker.spawned:
@@ -200,7 +210,7 @@ class ElasticSupervisor(Supervisor):
         if not self._supply.can_grow() and len(self._workers) < needed:
             return f"{lack}, with no more slots to come."
         if now - self._short_since > patience:
-            return f"{lack} after waiting {patience:g} s."
+            return f"{lack} after waiting {patience:g} s.{self._setback}"
         if now - self._short_since > _NOTICE_SECONDS and not self._told_of_shortage:
             self._told_of_shortage = True
             logs.warn(f"{lack}. It waits for up to {patience:g} s.")
@@ -217,7 +227,7 @@ class ElasticSupervisor(Supervisor):
             return
         match message:
             case Rejoin(failed, has_committed):
-                worker.waiting = True
+                worker.waiting = time.monotonic()
                 self._has_committed |= has_committed
                 if failed:
                     self._break(f"rank {number} has asked for a reset.")
@@ -237,6 +247,8 @@ class ElasticSupervisor(Supervisor):
     def _finish(self, number: int, pickle: bytes) -> None:
         if self._workers[number] in self._members:
             super()._finish(number, pickle)
+            if self._loss:
+                self._give_up(_NOT_RECOVERING)
         else:
             self._fail(Failure(number, Blame.DIED, "ended before it had joined.", is_loss=True))
 
@@ -254,14 +266,17 @@ class ElasticSupervisor(Supervisor):
         logs.warn(f"{headline}\nIts log: {self._logs.path(failure.rank)}")
         self._audience.ledger.end(failure.rank, "lost")
         self._retire(worker)
-        elsewhere = [other for other in self._members if other.host != worker.host]
-        spare = len(elsewhere) >= self._limits.fewest and any(w.has_state for w in elsewhere)
-        self._supply.lose(worker, whole_host=is_member and spare)
-        if is_member:
-            self._loss = self._loss or failure
-            self._break(headline)
-            if not any(other.has_state for other in self._members):
-                self._give_up("No rank that holds the state is left.")
+        self._supply.lose(worker, whole_host=is_member)
+        if not is_member:
+            self._setback = f"\nThe last newcomer, {headline}"
+            return
+        staying = set(self._members) - self._supply.surplus(self._members)
+        if len(staying) < self._limits.fewest or not any(other.has_state for other in staying):
+            self._supply.spare(self._members)
+        self._loss = self._loss or failure
+        self._break(headline)
+        if not any(other.has_state for other in self._members):
+            self._give_up("No rank that holds the state is left.")
 
     def _break(self, reason: str) -> None:
         if not self._broken:
@@ -282,9 +297,15 @@ class ElasticSupervisor(Supervisor):
         self._fail(Failure(index, Blame.DIED, what, is_loss=True))
 
     def _miss_host(self, index: int, message: Unreachable) -> None:
-        what = f"was lost: {self._hosts[index]} can't reach its host: {message.reason}."
-        for worker in [w for w in self._members if self._hosts[w.number] == message.neighbour]:
-            self._fail(Failure(worker.number, Blame.DIED, what, is_loss=True))
+        own, other = self._hosts[index], message.neighbour
+        spawned = [worker for worker in self._workers.values() if worker.spawned]
+        theirs = [worker.number for worker in spawned if self._hosts[worker.number] == other]
+        ours = [worker.number for worker in spawned if self._hosts[worker.number] == own]
+        # If both still reach the driver, the one that came later has to go.
+        ours_goes = any(map(self._is_heard, theirs)) and min(ours) > min(theirs)
+        what = f"was lost: {own} can't reach {other}: {message.reason}."
+        for number in ours if ours_goes else theirs:
+            self._fail(Failure(number, Blame.DIED, what, is_loss=True))
 
     def _retire(self, worker: Worker) -> None:
         del self._workers[worker.number]

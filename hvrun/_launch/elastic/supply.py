@@ -43,7 +43,7 @@ class Worker:
     launched: float = 0.0
     hello: AgentHello | None = None
     spawned: bool = False
-    waiting: bool = False  # for its place among the next ranks
+    waiting: float = 0.0  # since when, if it waits for its place among the next ranks
     has_state: bool = False
     faulted: bool = False
 
@@ -66,7 +66,10 @@ class Supply(abc.ABC):
 
     @abc.abstractmethod
     def lose(self, worker: Worker, whole_host: bool) -> None:
-        """Note a failure. `whole_host` says that the job can spare the others on its host."""
+        """Note a failure. `whole_host` says that the others on its host are suspect too."""
+
+    def spare(self, workers: Sequence[Worker]) -> None:  # noqa: B027
+        """Let them stay though they are suspect, since the job needs them."""
 
     def can_grow(self) -> bool:
         return True
