@@ -1,6 +1,7 @@
 """The elastic states and callbacks of Keras and TensorFlow."""
 
 import contextlib
+import gc
 import os
 import pickle
 
@@ -17,6 +18,7 @@ from support.keras_models import (
     flavours,
     joined,
     modules,
+    on_tensorflow,
     own,
     randomized,
 )
@@ -128,6 +130,37 @@ def test_fit_goes_on_from_the_last_commit(on_ranks, flavour):
         train(state)
         assert (ran, state.epoch, state.batch) == (expected, 3, 0)
         assert_close(model.get_weights(), alone(keras.optimizers.Adam(0.01), arrays, epochs=3))
+
+    on_ranks(2, main, startup_env=flavour)
+
+
+@on_tensorflow
+def test_interrupted_fit_leaves_no_iterator_to_the_garbage_collector(on_ranks, flavour):
+    """Collecting one can hang TensorFlow."""
+
+    def main():
+        import tensorflow as tf
+
+        keras, hvd = modules()
+        model = dense()
+        model.compile("sgd", "mse", run_eagerly=True)
+        state = hvd.elastic.KerasState(model, batch=1, epoch=0)
+
+        def end(batch):
+            raise InterruptedError
+
+        def iterators():
+            return sum(tf.data.Iterator in type(each).__mro__ for each in gc.get_objects())
+
+        callbacks = [_at_batches(keras, end=end), *_updaters(hvd, state)]
+        gc.disable()
+        try:
+            before = iterators()
+            with contextlib.suppress(InterruptedError):
+                fit(model, own(data(3, 1), 0), callbacks=callbacks)
+            assert iterators() == before
+        finally:
+            gc.enable()
 
     on_ranks(2, main, startup_env=flavour)
 
