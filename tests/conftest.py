@@ -18,6 +18,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
     os.environ.pop(name, None)
 
+SECOND_LANE = ("cluster", "elastic", "examples", "keras", "mlflow", "restarts", "watching")
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
@@ -121,8 +123,8 @@ def pytest_collection_modifyitems(items):
     """Make two lanes for pytest-xdist, of about equal length, that need few pools in common."""
     items.sort(key=lambda item: "room" in item.fixturenames)
     for item in items:
-        heavy = item.path.name.startswith(("test_cluster", "test_examples", "test_keras"))
-        item.add_marker(pytest.mark.xdist_group("keras" if heavy else "core"))
+        second = item.path.stem.removeprefix("test_").startswith(SECOND_LANE)
+        item.add_marker(pytest.mark.xdist_group("keras" if second else "core"))
 
 
 def pytest_runtest_setup(item):

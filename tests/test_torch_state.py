@@ -18,6 +18,20 @@ from torch.testing import assert_close
 from hvrun import HorovodRunner
 
 
+def test_the_optimizers_steps_number_the_metrics():
+    def main():
+        import hvrun
+
+        model = network()
+        optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
+        for _ in range(2):
+            steps(model, optimizer, [0], range(3))
+            hvrun.log_metrics(loss=torch.ones(1, requires_grad=True))
+
+    (runner := HorovodRunner(np=-1)).run(main)
+    assert runner.report.metrics == {"loss": [(3, 1), (6, 1)]}
+
+
 def test_broadcast_parameters(everywhere):
     def build(seed):
         torch.manual_seed(seed)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hvrun._control import progress
 from hvrun._elastic.job import is_elastic
 from hvrun._engine import options, replicas, runtime
 from hvrun._engine.compression import NoneCompressor
@@ -222,6 +223,7 @@ class _Distributed(torch.optim.Optimizer):
                 for p, s, delta, (_, ctx) in zip(parameters, start, merged, packed, strict=True):
                     p.copy_(s + compression.decompress(delta, ctx))
         self._restart(stepped=True)
+        progress.steps += 1
 
     def _restart(self, stepped: bool) -> None:
         self._synchronized = self._overflowed_late = False

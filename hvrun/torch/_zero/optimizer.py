@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hvrun._control import progress
 from hvrun._checkpoint import sharded
 from hvrun._engine import options, runtime
 from hvrun._engine.compression import NoneCompressor
@@ -52,6 +53,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._training.step()
+        progress.steps += 1
         return loss
 
     # The base class's step runs the step hooks, and torch would otherwise wrap this one too.
