@@ -28,6 +28,7 @@ benchmark: $(DEV)/ready
 	$(DEV)/bin/python benchmarks/allreduce.py
 	$(DEV)/bin/python benchmarks/zero.py
 	$(DEV)/bin/python benchmarks/parquet.py
+	$(DEV)/bin/python benchmarks/recovery.py
 
 clean:
 	rm -rf $(DEMO) $(DEV) .tox build dist *.egg-info .*_cache .hypothesis

@@ -62,7 +62,6 @@ def test_job_grows_shrinks_and_grows(tmp_path):
                         resizer.kill()
                     _backward(model, pair[1])
                     _step(body, head, scheduler)
-                    resizer.note_step(hvd, 2)
                     sampler.record_batch(0, 4)
                     ranks = hvd.allgather_object((os.getpid(), *pair))
                     state.done = [*state.done, (sampler.epoch, *zip(*ranks, strict=True))]
@@ -88,8 +87,6 @@ def test_job_grows_shrinks_and_grows(tmp_path):
     for actual in replicas:
         torch.testing.assert_close(actual, replicas[0], rtol=0, atol=0)
         torch.testing.assert_close(actual, model.state_dict(), rtol=1e-9, atol=1e-9)
-    print(f"Training went on {resizer.pause():.2f} s after the kill.")
-    assert resizer.pause() < 5
 
 
 def test_no_sample_is_lost_or_repeated_when_one_rank_is_left(tmp_path):

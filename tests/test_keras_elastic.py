@@ -68,7 +68,6 @@ def test_job_grows_shrinks_and_grows(tmp_path):
                 resizer.kill()
 
         def end(batch):
-            resizer.note_step(hvd, 2)
             state.done = [*state.done, (state.epoch, batch, hvd.allgather_object(os.getpid()))]
 
         callbacks = [
@@ -99,8 +98,6 @@ def test_job_grows_shrinks_and_grows(tmp_path):
     assert [len(each) for each in pids] == [1] * 2 + [3] * 8 + [2] * 4 + [4] * 10
     assert pids[2][:1] == pids[0]
     assert pids[2][1:] == pids[10] == pids[14][:2]
-    print(f"Training went on {resizer.pause():.2f} s after the kill.")
-    assert resizer.pause() < 5
 
 
 @flavours()

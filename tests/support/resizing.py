@@ -8,10 +8,10 @@ import horovod
 
 
 class Resizer:
-    """It is sent to the ranks, and keeps what they must share in files."""
+    """It is sent to the ranks, which rewrite the file that the discovery script prints."""
 
     def __init__(self, folder):
-        self._hosts, self._killed, self._resumed = (folder / n for n in ("hosts", "kill", "resume"))
+        self._hosts = folder / "hosts"
 
     def run(self, main, size):
         """Return the value of the last rank 0."""
@@ -31,18 +31,7 @@ class Resizer:
             state.check_host_updates()
 
     def kill(self):
-        self._killed.write_text(str(time.time()))
         os.kill(os.getpid(), signal.SIGKILL)
-
-    def note_step(self, hvd, size):
-        """Call it after each step. `size` is that of the job after the kill."""
-        is_first = self._killed.exists() and not self._resumed.exists()
-        if is_first and (hvd.rank(), hvd.size()) == (0, size):
-            self._resumed.write_text(str(time.time()))
-
-    def pause(self):
-        """Return the seconds from the kill to the end of the next step."""
-        return float(self._resumed.read_text()) - float(self._killed.read_text())
 
     def _offer(self, size):
         (draft := self._hosts.with_suffix(".new")).write_text(f"localhost:{size}\n")

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from hvrun._control import progress
 from hvrun._checkpoint import sharded
+from hvrun._control import progress
 from hvrun._engine import options, runtime
 from hvrun._engine.compression import NoneCompressor
 from hvrun._engine.notices import warn_once
