@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from hvrun._launch.job import Job
+    from hvrun._launch.payload import Payload
     from hvrun._watch.report import Report
 
 _Result = TypeVar("_Result")
@@ -88,7 +89,9 @@ class HorovodRunner:
             pickle.PicklingError: Something that the call uses can't be sent to the ranks.
             RankError: A rank failed, or the ranks could not be started.
         """
-        result: _Result = self._execute(self._describe(main, kwargs))
+        from hvrun._launch import payload  # here, so that `import hvrun` stays quick
+
+        result: _Result = self._execute(self._describe(payload.pack_call(main, (), kwargs)))
         return result
 
     def submit(self, main: Callable[..., _Result], **kwargs: Any) -> Future[_Result]:
@@ -97,16 +100,16 @@ class HorovodRunner:
         Raises:
             pickle.PicklingError: Something that the call uses can't be sent to the ranks.
         """
-        description = self._describe(main, kwargs)
+        from hvrun._launch import payload
+
+        description = self._describe(payload.pack_call(main, (), kwargs))
         return self._queue.submit(lambda: self._execute(description), description.audience)
 
-    def _describe(self, main: Callable[..., Any], kwargs: dict[str, Any]) -> Job:
-        # Imported here, so that `import hvrun` stays quick.
-        from hvrun._launch import job, logs, payload
+    def _describe(self, call: Payload) -> Job:
+        from hvrun._launch import job, logs
         from hvrun._watch import audience, views
 
         variables, settings = job.configure(self._env)
-        call = payload.pack_call(main, (), kwargs)
         display = logs.Display(self._line_prefix, folded=True)
         watchers = audience.Audience(views.for_this_process(call.name))
         return job.Job(call, variables, settings, display, self._log_dir, audience=watchers)

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import horovod
 import numpy as np
 import pytest
 
@@ -151,7 +152,7 @@ def test_repl():
 
 
 def test_output_is_prefixed_on_the_driver_and_whole_in_files(tmp_path, capfd):
-    raw = b"one\r\n\ntwo \xff\xc3\xa9\rthree"
+    raw = b"one\r\n\ntwo \xff\xc3\xa9\nfolded\rthree"
 
     def main():
         for index in range(len(raw)):
@@ -168,15 +169,16 @@ def test_output_is_prefixed_on_the_driver_and_whole_in_files(tmp_path, capfd):
         assert (folder / f"rank.{rank}.log").read_bytes() == raw
 
 
-def test_a_flood_is_kept_whole(tmp_path, capfd):
+def test_horovod_run_shows_a_flood_whole(tmp_path, capfd, monkeypatch):
     def main():
         for number in range(50_000):
             print(number, file=sys.stderr)
 
-    HorovodRunner(np=-1, log_dir=tmp_path).run(main)
+    monkeypatch.setenv("HVRUN_LOG_DIR", str(tmp_path))
+    horovod.run(main)
     expected = [str(number) for number in range(50_000)]
     assert next(tmp_path.glob("*/rank.0.log")).read_text().split() == expected
-    assert capfd.readouterr().err.split() == [f"[1,0]<stderr>:{line}" for line in expected]
+    assert capfd.readouterr().err.split() == [f"[0]<stderr>:{line}" for line in expected]
 
 
 def test_output_arrives_while_the_job_runs(tmp_path, capfd):

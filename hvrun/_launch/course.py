@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from hvrun._errors import RankError
@@ -22,10 +21,9 @@ _PAUSE_SECONDS = 2.0
 
 def run(job: Job, find_slots: Callable[[], Backend | Supply]) -> list[Any]:
     """Return the wanted results by rank, or raise RankError. Nothing of the job is left running."""
-    with job.audience.watching(job.variables, logs.warn):
-        first = [find_slots()]  # before there are logs to leave behind
-        with _keeping_logs(job) as job_logs:
-            return _try_until_done(job, job_logs, lambda: first.pop() if first else find_slots())
+    job_logs = logs.Logs(job.log_dir or job.settings.log_dir, job.display, job.audience.view)
+    with job.audience.watching(job.variables, logs.warn), contextlib.closing(job_logs):
+        return _try_until_done(job, job_logs, find_slots)
 
 
 def _try_until_done(
@@ -70,15 +68,3 @@ def _supervise(
     from hvrun._launch.elastic.supervisor import ElasticSupervisor
 
     return ElasticSupervisor(job, job_logs, cleanup, slots)
-
-
-@contextlib.contextmanager
-def _keeping_logs(job: Job) -> Iterator[logs.Logs]:
-    parent = job.log_dir or job.settings.log_dir
-    job_logs = logs.Logs(parent, job.display, job.audience.view)
-    try:
-        yield job_logs
-    finally:
-        job_logs.close()
-        if not (job_logs.wanted or parent or job.display.announce):
-            shutil.rmtree(job_logs.folder, ignore_errors=True)

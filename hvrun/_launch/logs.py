@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -58,10 +59,8 @@ class Logs:
         self._view = view
         self._copies: dict[int, Path] = {}
         self._width = 0  # of a rank in the name of its copies
-        if parent:
-            parent.mkdir(parents=True, exist_ok=True)
-        prefix = time.strftime("hvrun-%Y%m%d-%H%M%S-")
-        self.folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
+        self._parent = parent
+        self._made = False
         self._files: dict[int, BinaryIO] = {}
         self._screens: dict[tuple[int, str], Screen] = {}
         self._write_failed = self._show_failed = False
@@ -69,7 +68,13 @@ class Logs:
         """Whether a message has pointed the user to them."""
 
     def expect(self, size: int) -> None:
-        """Raise OSError if the copies can't be kept."""
+        """Make the folders, before the first rank starts."""
+        if not self._made:
+            if self._parent:
+                self._parent.mkdir(parents=True, exist_ok=True)
+            prefix = time.strftime("hvrun-%Y%m%d-%H%M%S-")
+            self.folder = Path(tempfile.mkdtemp(prefix=prefix, dir=self._parent)).absolute()
+            self._made = True
         self._width = self._width or len(str(size - 1))
         for rank in range(size if self._display.copies else 0):
             self._copies_of(rank)
@@ -109,6 +114,8 @@ class Logs:
             screen.flush(final=True)
         for file in self._files.values():
             file.close()
+        if self._made and not (self.wanted or self._parent or self._display.announce):
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def _make_screen(self, rank: int, stream: str) -> Screen:
         show_lines = functools.partial(self._show, rank, stream)

@@ -67,7 +67,8 @@ class FoldingScreen(Screen):
             del lines[0]
         self._line_shown = False
         # Of a bar, only the last whole state is worth keeping, and what has come after it.
-        self._unfinished = "\r".join(rest.split("\r")[-2:])
+        earlier, carriage_return, latest = rest.rpartition("\r")
+        self._unfinished = _last_state(earlier) + carriage_return + latest
         if lines:
             self._end_bar()
             self._show([_last_state(line) for line in lines])
