@@ -73,7 +73,7 @@ def test_a_drivers_data_set_is_read_and_sent(on_ranks):
     """A rank plays both driver and ranks, since a real job would import TensorFlow thrice more."""
 
     def sent(data, exact=False):
-        with mock.patch.object(membership, "place", lambda: None):
+        with mock.patch.object(membership, "place", return_value=None):
             call = payload.pack_call(print, (), {"data": hvrun.shard(data, exact)})
         parts = payload.pack_parts(call, 2, None)
         return [payload.unpack_call(call.pickle, p.pickle)[0].kwargs["data"] for p in parts]
