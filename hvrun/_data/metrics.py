@@ -6,8 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hvrun._control import membership
-
 
 def weighted_mean(value: Any, rows: float) -> Any:
     """Return the mean over the rows of all ranks. Every rank must call it, and gets the same.
@@ -17,6 +15,8 @@ def weighted_mean(value: Any, rows: float) -> Any:
             them. The result has the same form, in floats.
         rows: How many rows that is. With 0, `value` is ignored.
     """
+    from hvrun._control import membership  # not at the top, to keep `import hvrun` quick
+
     weight = float(rows)
     if not 0 <= weight < math.inf:
         raise ValueError(f"rows must be a count of rows, not {rows!r}.")
