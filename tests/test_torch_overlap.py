@@ -19,6 +19,11 @@ def on_hosts(on_ranks):
     return lambda main, **env: on_ranks(3, main, "two-level", env=SMALL | env)
 
 
+def assert_buckets_change_nothing(on_hosts, main):
+    with_buckets, without = on_hosts(main), on_hosts(main, HOROVOD_FUSION_THRESHOLD="0")
+    torch.testing.assert_close(with_buckets, without, atol=1e-12, rtol=0)
+
+
 @pytest.mark.parametrize("threshold", ["16", "0"])
 def test_buckets_complete_before_the_pass_ends(on_hosts, tmp_path, threshold):
     def main():
@@ -89,8 +94,7 @@ def test_ranks_join_at_different_steps_and_train_on(on_hosts):
             hvd.broadcast_parameters(model.state_dict(), hvd.join())
         return weights(model)
 
-    with_buckets, without = on_hosts(main), on_hosts(main, HOROVOD_FUSION_THRESHOLD="0")
-    torch.testing.assert_close(with_buckets, without, atol=1e-12, rtol=0)
+    assert_buckets_change_nothing(on_hosts, main)
 
 
 def test_a_rank_that_joins_after_a_failed_pass_adds_nothing(on_hosts):
@@ -106,8 +110,7 @@ def test_a_rank_that_joins_after_a_failed_pass_adds_nothing(on_hosts):
         hvd.join()
         return weights(model)
 
-    with_buckets, without = on_hosts(main), on_hosts(main, HOROVOD_FUSION_THRESHOLD="0")
-    torch.testing.assert_close(with_buckets, without, atol=1e-12, rtol=0)
+    assert_buckets_change_nothing(on_hosts, main)
 
 
 def test_a_deadlock_is_found_when_a_native_thread_runs_the_pass_as_on_a_gpu(on_hosts):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from hvrun._control import link
 from hvrun._control.messages import Faulted, Synced
+from hvrun._elastic.job import is_elastic
 from hvrun._elastic.state import State
 from hvrun._engine import basics, runtime
 from hvrun._engine.barriers import Barrier
@@ -22,7 +23,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
     @functools.wraps(func)
     def wrapper(state: State, *args: Any, **kwargs: Any) -> _Result:
         runtime.current()
-        own = link.current if link.current and link.current.elastic else None
+        own = link.current if is_elastic() else None
         again = skip_sync = failed = False
         retried_at = None
         while True:

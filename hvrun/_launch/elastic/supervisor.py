@@ -47,7 +47,7 @@ class ElasticSupervisor(Supervisor):
         self._numbers = itertools.count()
         self._workers: dict[int, Worker] = {}
         self._members: list[Worker] = []  # of this formation, by rank, less those that are lost
-        self._greetings: dict[int, tuple[Plan, int, Seat]] = {}
+        self._greetings: dict[int, tuple[Plan, Seat]] = {}
         self._synced: set[Worker] = set()  # whose states are known to be equal
         self._loss: Failure | None = None  # that ended this formation
         self._broken = self._announced = self._has_committed = False
@@ -189,11 +189,7 @@ class ElasticSupervisor(Supervisor):
                 continue
             number, rank, agent = worker.number, seat.rank, plan.agents[seat.rank]
             worker.spawned = True
-            self._greetings[number] = (
-                plan,
-                rank,
-                dataclasses.replace(seat, admitted=not self.started),
-            )
+            self._greetings[number] = plan, dataclasses.replace(seat, admitted=not self.started)
             self._enrol(number, plan.hosts[rank])
             start = plan.start(agent)
             variables = {number: start.variables[rank] | seat.variables}
@@ -338,8 +334,8 @@ class ElasticSupervisor(Supervisor):
             self._tell(worker, message)
 
     def _greet(self, number: int) -> list[object]:
-        plan, rank, seat = self._greetings[number]
-        return plan.greet(rank, seat)
+        plan, seat = self._greetings[number]
+        return plan.greet(seat.rank, seat)
 
     def _ranks(self) -> Sequence[int]:
         return [worker.number for worker in self._members]
