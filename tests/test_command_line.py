@@ -258,6 +258,18 @@ def test_a_missing_remote_interpreter_is_named_and_can_be_set(tmp_path):
     assert done.stdout == "[0]<stdout>:hi\n"
 
 
+def test_the_launcher_is_offered_to_python_code():
+    code = """if True:
+        from horovod.runner import launch
+        flags = launch.parse_args()
+        print(flags.num_proc, flags.cache_capacity, flags.command[0], flush=True)
+        launch.run_commandline()
+    """
+    flags = ["-np", "1", "--cache-capacity", "5", "sh", "-c", "echo ran; exit 3"]
+    done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "1 5 sh\n[0]<stdout>:ran\n")
+
+
 def test_check_build_imports_no_framework_and_tells_of_shadows(tmp_path):
     (tmp_path / "horovod.py").write_text("raise SystemExit('imported')")
     env = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONPROFILEIMPORTTIME": "1"}
