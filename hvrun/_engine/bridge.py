@@ -19,6 +19,13 @@ class Bridge(abc.ABC, Generic[T]):
     def read(self, tensor: T, for_writing: bool = False) -> Array:
         """Return a C-contiguous array, on the tensor's own memory where that is possible."""
 
+    def view(self, tensor: T) -> Array | None:
+        """Return the tensor's own memory, if it is on the host, contiguous and outside any graph.
+
+        Then there is nothing to convert, copy back or record, and a call can skip all that.
+        """
+        return None
+
     def expose(self, tensor: T, for_writing: bool = False) -> Array:
         """Like `read`, for a collective that all ranks give tensors on one kind of device.
 
@@ -55,13 +62,20 @@ class Bridge(abc.ABC, Generic[T]):
         in_place: bool = False,
     ) -> Collective:
         """Build a collective whose result is `shape` of the output tensors."""
-        collective = build([self.expose(tensor, in_place) for tensor in tensors])
-        devices = {self.device(tensor) for tensor in tensors}
-        if len(devices) > 1:
-            raise HorovodInternalError(
-                f"One group mixes tensors on {' and '.join(sorted(devices))}."
-            )
-        collective.device = devices.pop() if devices else "cpu"
+        array = self.view(tensors[0]) if len(tensors) == 1 else None
+        if array is not None:
+            collective = build([array])
+        else:
+            collective = build([self.expose(tensor, in_place) for tensor in tensors])
+            devices = {self.device(tensor) for tensor in tensors}
+            if len(devices) > 1:
+                raise HorovodInternalError(
+                    f"One group mixes tensors on {' and '.join(sorted(devices))}."
+                )
+            collective.device = devices.pop() if devices else "cpu"
+        if in_place and array is not None:
+            collective.finish = lambda arrays: shape(tensors)
+            return collective
         own_finish = collective.finish
 
         def finish(arrays: list[Array]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 
 Layout = tuple[tuple[str, tuple[int, ...]], ...]
 """The dtype and shape of each array."""
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Trace(NamedTuple):
+    """What a report needs of a collective that is over, without its arrays."""
+
+    created: float
+    label: str
 
 
 class Collective:
@@ -62,6 +71,9 @@ class Collective:
         among = "" if group.is_global else f" in the process set {list(group.ranks)}"
         return f"{self.kind} {which}{self.note}{among}"
 
+    def trace(self) -> Trace:
+        return Trace(self.created, self.label)
+
     @classmethod
     def describe(cls, terms: Any) -> str:
         """Put one rank's terms in words."""
@@ -98,4 +110,4 @@ def describe_layout(arrays: Layout, ragged: bool = False) -> str:
 
 
 def flat_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
+    return array.ravel().view(_BYTE)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hvrun._control.stalls import name_ranks, tabulate
@@ -18,6 +18,9 @@ from hvrun._transport.base import Transport
 
 if TYPE_CHECKING:
     from hvrun._engine.group import Group
+
+Outcomes = Sequence[tuple[Collective, Any]]
+"""Operations that have ended together, each with its outcome or its MismatchError."""
 
 _CLASSES = (
     Allgather,
@@ -40,38 +43,41 @@ _OUT_OF_STEP = (
 
 def execute(
     group: Group, transport: Transport, matches: list[Match], own: Mapping[str, Collective]
-) -> Iterator[tuple[Collective, Any]]:
-    """Yield each operation with its outcome or its MismatchError. Allreduces travel together."""
-    fused: list[Allreduce] = []
-    others: list[tuple[Collective, Match]] = []
+) -> Iterator[Outcomes]:
+    """Run what has been matched, or fail it where the ranks disagree."""
+    agreed = []
     for match in matches:
         collective = own[match.name] if group.index in match.terms else None
         try:
-            collective = _agree(group, match, collective)
+            agreed.append((_agree(group, match, collective), match.particulars))
         except MismatchError as error:
             if collective:
-                yield collective, error
-            continue
+                yield [(collective, error)]
+    yield from execute_agreed(group, transport, agreed)
+
+
+def execute_agreed(
+    group: Group, transport: Transport, agreed: Sequence[tuple[Collective, dict[int, Any] | None]]
+) -> Iterator[Outcomes]:
+    """Each comes with the members' particulars, or with None if those are all this rank's own.
+
+    Allreduces travel together.
+    """
+    work, fused, others = [], [], []
+    for collective, particulars in agreed:
         collective.started = True
         if isinstance(collective, Allreduce):
-            fused.append(collective)
+            for which, source in enumerate(collective.sources):
+                work.append((source, collective.targets[which], collective.reduction))
+            fused.append((collective, collective.targets))
         else:
-            others.append((collective, match))
+            others.append((collective, particulars))
     if fused:
-        reduce_together(transport, group, [item for each in fused for item in each.work])
-        for each in fused:
-            yield each, each.targets
-    for collective, match in others:
-        yield collective, _outcome(transport, collective, match.particulars)
-
-
-def execute_agreed(group: Group, transport: Transport, collective: Collective) -> Any:
-    """Run one operation that every member has requested in the very same words."""
-    collective.started = True
-    if isinstance(collective, Allreduce):
-        reduce_together(transport, group, collective.work)
-        return collective.targets
-    return _outcome(transport, collective, dict.fromkeys(range(group.size), collective.particular))
+        reduce_together(transport, group, work)
+        yield fused
+    for collective, particulars in others:
+        particulars = particulars or dict.fromkeys(range(group.size), collective.particular)
+        yield [(collective, _outcome(transport, collective, particulars))]
 
 
 def _outcome(transport: Transport, collective: Collective, particulars: dict[int, Any]) -> Any:

@@ -10,16 +10,16 @@ from __future__ import annotations
 import marshal
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hvrun._control import progress
 from hvrun._control.link import Link
 from hvrun._engine import execution
-from hvrun._engine.collective import Collective
+from hvrun._engine.collective import Collective, Trace
 from hvrun._engine.matching import JOIN, Matcher, Request
 from hvrun._engine.timeline import Timeline
 from hvrun._errors import HorovodInternalError, MismatchError, PeerError
@@ -28,8 +28,12 @@ from hvrun._transport import choice
 from hvrun._transport.base import Meeting, Solo, Transport
 from hvrun._transport.staging import Router
 
+if TYPE_CHECKING:
+    from hvrun._engine.express import Express
+
 _FIRST_PAUSE_SECONDS = 0.0001
 _LONGEST_PAUSE_SECONDS = 0.02
+_LULL_SECONDS, _MOST_LULLS = 0.0003, 10
 
 
 class Group:
@@ -51,7 +55,7 @@ class Group:
         self.joins = 0
         self.activity = 0
         self.has_broadcast = False
-        self.last = (0.0, "")  # when the last completed call was made, and its label
+        self.last: Express | Trace = Trace(0.0, "")  # the last call that was completed
         self.pending: dict[str, Collective] = {}
         self.waiters: dict[int, Collective] = {}  # by thread
         self.submitters: set[int] = set()
@@ -59,19 +63,21 @@ class Group:
         """By the name of an operation that peers wait in, what to do about it during another wait.
 
         It is given their particulars, and may run collectives."""
+        self.transport: Transport | None = None
+        self.expresses: dict[Any, Express] = {}
         self._link = link
         self._generation = link.generation if link else 0
         self._settings = settings
-        self._transport: Transport | None = None
         self._timeline = timeline
         self._matcher = Matcher(self.size)
-        self._unnamed: Counter[str] = Counter()
+        self._unnamed: defaultdict[str, int] = defaultdict(int)
         self._unsent: list[Collective] = []
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._driving: int | None = None  # the thread that is in a round
         self._background: threading.Thread | None = None
         self._failure: Callable[[], BaseException] | None = None
+        self._idle = False  # whether the background thread waits to be woken
         self._pause = 0.0
         self.progressed = 0.0
 
@@ -110,8 +116,43 @@ class Group:
                     target=self._drive_in_background, name="hvrun-progress", daemon=True
                 )
                 self._background.start()
-            if background or self._driving:
+            if (background and self._idle) or self._pause:
+                self._idle = False
                 self._changed.notify_all()
+
+    def hurry(self, express: Express, *args: Any) -> bool:
+        """Give it a round of its own, if all is quiet here. Return whether it has been done."""
+        thread = threading.get_ident()
+        with self._lock:
+            if self.pending or self._driving or self._failure or self._timeline.is_open:
+                return False
+            if self._link and self._link.forked:
+                return False
+            self._driving = thread
+            name = express.name = self._name(express)
+            began = self.progressed = express.created = time.monotonic()
+            self.pending[name] = self.waiters[thread] = express
+            self.submitters.add(thread)
+            self.activity += 1
+        try:
+            messages = express.run_quietly(express.attempt, *args)
+            del self.pending[name]
+            if messages is None:
+                self.rounds += 1
+                self.last = express
+                return True
+            with self._lock:  # the usual call takes this number, unless another thread's has
+                if name == f"{express.kind}.noname.{self._unnamed[express.kind]}":
+                    self._unnamed[express.kind] -= express.given_name is None
+            express.run_quietly(self._settle, [marshal.loads(message) for message in messages])
+            return False
+        except BaseException as error:
+            self._break(error)
+            raise
+        finally:
+            self._stop_driving()
+            del self.waiters[thread]
+            progress.waited += time.monotonic() - began
 
     def wait(self, collective: Collective, unless_wanted: bool = False) -> None:
         """With `unless_wanted`, leave it pending once a peer needs something else of this rank."""
@@ -163,42 +204,68 @@ class Group:
             return JOIN
         if collective.given_name is not None:
             return f"{kind}.{collective.given_name}"
-        self._unnamed[kind] += 1
-        return f"{kind}.noname.{self._unnamed[kind]}"
+        self._unnamed[kind] = number = self._unnamed[kind] + 1
+        return f"{kind}.noname.{number}"
 
     def _drive_in_background(self) -> None:
         while True:
             with self._lock:
                 while not self._failure and (self._driving or not self.pending):
+                    self._idle = True
                     self._changed.wait()
+                self._idle = False
                 if self._failure:
                     return
+            self._let_burst_end()
+            with self._lock:
+                if self._failure or self._driving or not self.pending:
+                    continue
                 self._driving = threading.get_ident()
             self._drive_round()
 
+    def _let_burst_end(self) -> None:
+        """A round for each of many quick submissions would take turns with them at the GIL."""
+        for _ in range(_MOST_LULLS):
+            unsent = self._unsent[-1:]
+            if (
+                not unsent
+                or unsent[0].ahead
+                or time.monotonic() - unsent[0].created > _LULL_SECONDS
+            ):
+                return
+            time.sleep(_LULL_SECONDS)
+
     def _drive_round(self) -> None:
         try:
-            with np.errstate(all="ignore"):  # overflow is routine under loss scaling
-                self._round()
+            self._round()
         except BaseException as error:
-            # The members are out of step now, so nothing more can be done on this group.
-            if isinstance(error, HorovodInternalError):
-                cls, reason = type(error), str(error)
-            else:
-                cls, reason = PeerError, f"A collective was interrupted on this rank by {error!r}."
-            with self._lock:
-                self._failure = lambda: cls(reason)
-                self._fail_pending()
-            if cls is not type(error) and threading.current_thread() is not self._background:
+            self._break(error)
+            ours = isinstance(error, HorovodInternalError)  # the pending operations carry those
+            if not ours and threading.current_thread() is not self._background:
                 raise
         finally:
-            with self._lock:
-                self._driving = None
-                if self.pending or self._failure or len(self.waiters) > 1:
-                    self._changed.notify_all()
+            self._stop_driving()
 
+    def _break(self, error: BaseException) -> None:
+        """The members are out of step now, so nothing more can be done on this group."""
+        if isinstance(error, HorovodInternalError):
+            cls, reason = type(error), str(error)
+        else:
+            cls, reason = PeerError, f"A collective was interrupted on this rank by {error!r}."
+        with self._lock:
+            self._failure = lambda: cls(reason)
+            self._fail_pending()
+
+    def _stop_driving(self) -> None:
+        self._driving = None
+        # Whoever waits for that has made one of these true before it looked.
+        if self.pending or self._failure or len(self.waiters) > 1:
+            with self._lock:
+                self._changed.notify_all()
+
+    @np.errstate(all="ignore")  # overflow is routine under loss scaling
     def _round(self) -> None:
-        transport = self._transport or self._connect()
+        transport = self.transport or self._connect()
         with self._lock:
             if self._pause and not self._unsent:
                 self._changed.wait(self._pause)
@@ -206,50 +273,58 @@ class Group:
         requests = [(each.name, (each.device, each.terms), each.particular) for each in unsent]
         message = marshal.dumps(requests, 2)  # the last version in which equal values look alike
         messages = transport.exchange(message)
-        # All ask for the same one thing, as they usually do. That can't touch what is unmatched.
-        in_unison = len(unsent) == 1 and messages.count(message) == self.size
-        if in_unison and unsent[0].kind != JOIN and not self._timeline.is_open:
-            self._complete(unsent[0], execution.execute_agreed(self, transport, unsent[0]))
-            self.progressed, busy = time.monotonic(), True
+        # All ask for the same things, as they usually do. That can't touch what is unmatched.
+        in_unison = unsent and messages.count(message) == self.size and JOIN not in self.pending
+        if in_unison and not self._timeline.is_open:
+            agreed = [(each, None) for each in unsent]
+            for outcomes in execution.execute_agreed(self, transport, agreed):
+                self._complete(outcomes)
+            self.rounds += 1
+            self._pause = 0.0
         else:
-            everyones = [requests if m == message else marshal.loads(m) for m in messages]
-            self._match_and_execute(transport, everyones)
-            busy = any(everyones)
+            self._settle([requests if m == message else marshal.loads(m) for m in messages])
+
+    def _settle(self, everyones: list[list[Request]]) -> None:
+        """End a round in which the members have said different things."""
+        assert self.transport
+        timeline = self._timeline if self._timeline.is_open else None
+        matches = self._matcher.advance(everyones)
+        if timeline:
+            timeline.record_round(self.key, self.ranks, everyones, matches)
+        for outcomes in execution.execute(self, self.transport, matches, self.pending):
+            own = [each for each in outcomes if self.pending.get(each[0].name) is each[0]]
+            for collective, _ in own if timeline else ():
+                self._timeline.record_end(self.key, collective)
+            if own:  # and not only stand-ins
+                self._complete(own)
+            self.progressed = time.monotonic()
         self.rounds += 1
-        if busy:
+        if any(everyones):
             self._pause = 0.0
         else:  # everyone waits, and for different things
             self._pause = min(max(2 * self._pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             self._check()
 
-    def _match_and_execute(self, transport: Transport, everyones: list[list[Request]]) -> None:
-        timeline = self._timeline if self._timeline.is_open else None
-        matches = self._matcher.advance(everyones)
-        if timeline:
-            timeline.record_round(self.key, self.ranks, everyones, matches)
-        for collective, outcome in execution.execute(self, transport, matches, self.pending):
-            if timeline and collective.name:
-                timeline.record_end(self.key, collective)
-            self._complete(collective, outcome)
-            self.progressed = time.monotonic()
-
-    def _complete(self, collective: Collective, outcome: Any) -> None:
-        if self.pending.get(collective.name) is not collective:
-            return  # a stand-in
-        if isinstance(outcome, MismatchError):
-            collective.error = outcome
-        else:
-            try:
-                collective.result = collective.finish(outcome) if collective.finish else outcome
-            except Exception as error:
-                collective.error = error
+    def _complete(self, outcomes: execution.Outcomes) -> None:
+        for collective, outcome in outcomes:
+            if isinstance(outcome, MismatchError):
+                collective.error = outcome
+            elif collective.finish:
+                try:
+                    collective.result = collective.finish(outcome)
+                except Exception as error:
+                    collective.error = error
+            else:
+                collective.result = outcome
         with self._lock:
-            del self.pending[collective.name]
-            collective.done = True
-            self.last = (collective.created, collective.label)
+            for collective, _ in outcomes:
+                del self.pending[collective.name]
+                collective.done = True
+            self.last = collective.trace()
             self.activity += 1
+            self.progressed = time.monotonic()
             self.has_broadcast |= collective.kind == "broadcast"
-            if self._background or len(self.waiters) > 1:
+            if len(self.waiters) > 1 or (self.waiters and self._driving not in self.waiters):
                 self._changed.notify_all()
 
     def _fail_pending(self) -> None:
@@ -259,17 +334,19 @@ class Group:
             collective.done = True
         self.pending.clear()
         self._unsent.clear()
-        self._transport = None
+        self.last = Trace(self.last.created, self.last.label)  # an Express holds the transport
+        self.expresses.clear()
+        self.transport = None
         self._changed.notify_all()
 
     def _connect(self) -> Transport:
         if self._link is None or self.size == 1:
-            self._transport = Solo()
+            self.transport = Solo()
         else:
             meeting = Meeting(self._link, self._generation, self.key, self.ranks, self._check)
             host = choice.connect(meeting, self._settings.transport)
-            self._transport = Router(host, meeting, self._settings.nccl)
-        return self._transport
+            self.transport = Router(host, meeting, self._settings.nccl)
+        return self.transport
 
     def _check(self) -> None:
         if self._failure:

@@ -9,8 +9,8 @@ from hvrun._engine.collective import Collective
 
 
 def start(collective: Collective) -> int:
-    current = runtime.current()
-    collective.start()
+    current = runtime.active or runtime.current()
+    collective.group.submit(collective, background=True)
     handle = next(current.handle_numbers)
     current.handles[handle] = collective
     return handle
@@ -25,5 +25,5 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Wait for an operation and return its result. A handle that is used up gives None."""
-    collective = runtime.current().handles.pop(handle, None)
+    collective = (runtime.active or runtime.current()).handles.pop(handle, None)
     return None if collective is None else collective.wait()

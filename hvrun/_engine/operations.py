@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from hvrun._engine import handles, options, runtime
+import numpy as np
+
+from hvrun._engine import express, handles, options, runtime
 from hvrun._engine.barriers import Barrier, Join
 from hvrun._engine.bridge import Bridge
 from hvrun._engine.compression import Compressor, NoneCompressor
@@ -57,6 +59,10 @@ class Operations(Generic[T]):
     ) -> T:
         """Combine the tensor over all ranks, by default into its average."""
         reduction = options.reduction(op, average, prescale_factor, postscale_factor)
+        if compression is NoneCompressor and (array := self._bridge.view(tensor)) is not None:
+            output = np.empty_like(array)
+            express.allreduce(group_of(process_set), name, array, output, reduction)
+            return self._bridge.wrap(output, tensor)
         build = _allreduce(process_set, name, reduction)
         return self._compressed(build, [tensor], compression)[0]
 
@@ -71,6 +77,9 @@ class Operations(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         reduction = options.reduction(op, average, prescale_factor, postscale_factor)
+        if (array := self._bridge.view(tensor)) is not None:
+            express.allreduce(group_of(process_set), name, array, array, reduction)
+            return tensor
         build = _allreduce(process_set, name, reduction, in_place=True)
         return self._bridge.run_in_place(build, [tensor])[0]
 
@@ -98,6 +107,10 @@ class Operations(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         reduction = options.reduction(op, average, prescale_factor, postscale_factor)
+        if (array := self._bridge.view(tensor)) is not None:
+            collective = Allreduce(group_of(process_set), name, [array], reduction, True)
+            collective.finish = lambda arrays: tensor
+            return handles.start(collective)
         build = _allreduce(process_set, name, reduction, in_place=True)
         return self._start(build, [tensor], _only, in_place=True)
 
@@ -297,6 +310,8 @@ class Operations(Generic[T]):
         return self._start(_reducescatter(process_set, name, reduction), list(tensors), tuple)
 
     def _compressed(self, build: Builder, tensors: list[T], compression: _Compression) -> list[T]:
+        if compression is NoneCompressor:
+            return self._bridge.run(build, tensors)
         pairs = [compression.compress(tensor) for tensor in tensors]
         outputs = self._bridge.run(build, [tensor for tensor, _ in pairs])
         return [

@@ -11,6 +11,9 @@ import numpy as np
 
 from hvrun._transport.arithmetic import OP_NAMES, Average, Reduction, Sum
 
+_UNSCALED = {None: Reduction(Average)} | {op: Reduction(op) for op in range(len(OP_NAMES))}
+_PLAIN_OPS = tuple(_UNSCALED)  # unlike a dict, it can be asked for what has no hash
+
 
 def reduction(
     op: int | None,
@@ -18,6 +21,8 @@ def reduction(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Reduction:
+    if average is None and prescale_factor == 1 == postscale_factor and op in _PLAIN_OPS:
+        return _UNSCALED[op]
     if average is not None:
         if not isinstance(average, bool | np.bool_):
             raise ValueError(

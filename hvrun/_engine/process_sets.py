@@ -84,7 +84,7 @@ global_process_set: ProcessSet = _GlobalProcessSet([])
 
 
 def group_of(process_set: ProcessSet) -> Group:
-    current = runtime.current()
+    current = runtime.active or runtime.current()
     if process_set is global_process_set:
         return current.world
     if not isinstance(process_set, ProcessSet):

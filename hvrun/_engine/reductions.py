@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from hvrun._engine.adasum import adasum
-from hvrun._engine.collective import Collective, describe_layout, flat_bytes, layout
+from hvrun._engine.collective import Collective, describe_layout, layout
 from hvrun._errors import HorovodInternalError, MismatchError
 from hvrun._transport import arithmetic, staging
-from hvrun._transport.arithmetic import Adasum, Array, Average, Max, Min, Reduction, Sum
+from hvrun._transport.arithmetic import Adasum, Array, Average, DType, Max, Min, Reduction, Sum
 from hvrun._transport.base import Transport
 from hvrun._transport.two_level import teams
 from hvrun._transport.windows import shares
@@ -37,6 +37,14 @@ def check_reduction(group: Group, reduction: Reduction, arrays: Iterable[Array] 
         raise NotImplementedError(f"Adasum needs a power of two of ranks, not {group.size}.")
 
 
+@functools.lru_cache(maxsize=1024)
+def _terms_of_one(dtype: DType, shape: tuple[int, ...], reduction: Reduction) -> Any:
+    """Return None where `check_reduction` may have an objection."""
+    if reduction.op not in (Average, Sum) or reduction.op in _MEANINGLESS.get(dtype.kind, ()):
+        return None
+    return (((arithmetic.dtype_name(dtype), shape),), *reduction)
+
+
 def reduce_together(
     transport: Transport, group: Group, work: Sequence[tuple[Array, Array, Reduction]]
 ) -> None:
@@ -45,16 +53,17 @@ def reduce_together(
         source, target, reduction = work[0]
         transport.allreduce([source.ravel()], [target.ravel()], reduction)
         return
-    batches: dict[tuple[Reduction, str, bool], tuple[list[Array], list[Array]]]
-    batches = defaultdict(lambda: ([], []))
+    batches: dict[tuple[Reduction, str, bool], tuple[list[Array], list[Array]]] = {}
+    latest = None
     for source, target, reduction in work:
-        sources, targets = batches[
-            reduction, arithmetic.dtype_name(source.dtype), isinstance(source, np.ndarray)
-        ]
-        if sources and source.dtype != sources[0].dtype:  # the two spellings of bfloat16
-            source, target = source.view(sources[0].dtype), target.view(sources[0].dtype)
-        sources.append(source.reshape(-1))
-        targets.append(target.reshape(-1))
+        if (kind := (reduction, source.dtype, type(source))) != latest:
+            key = reduction, arithmetic.dtype_name(source.dtype), isinstance(source, np.ndarray)
+            (sources, targets), latest = batches.setdefault(key, ([], [])), kind
+            if sources and source.dtype != sources[0].dtype:  # the two spellings of bfloat16
+                source, target = source.view(sources[0].dtype), target.view(sources[0].dtype)
+                latest = None
+        sources.append(flat := source.ravel())
+        targets.append(flat if target is source else target.ravel())
     for (reduction, _, on_host), (sources, targets) in batches.items():
         if reduction.op != Adasum:
             transport.allreduce(sources, targets, reduction)
@@ -71,7 +80,7 @@ def reduce_together(
 class Allreduce(Collective):
     """The result is the list of reduced arrays, which with `in_place` are the given ones.
 
-    It has no `execute`, since the `work` of all allreduces of a round is done together.
+    It has no `execute`, since all allreduces of a round are done together.
     """
 
     kind = "allreduce"
@@ -85,11 +94,14 @@ class Allreduce(Collective):
         in_place: bool = False,
     ) -> None:
         super().__init__(group, name)
-        self.terms = (layout(arrays), *reduction)
-        check_reduction(group, reduction, arrays)
+        if len(arrays) == 1:
+            self.terms = _terms_of_one(arrays[0].dtype, arrays[0].shape, reduction)
+        if self.terms is None:
+            self.terms = (layout(arrays), *reduction)
+            check_reduction(group, reduction, arrays)
         self.reduction = reduction
+        self.sources = arrays
         self.targets = arrays if in_place else [np.empty_like(array) for array in arrays]
-        self.work = [(a, out, reduction) for a, out in zip(arrays, self.targets, strict=True)]
 
     @classmethod
     def describe(cls, terms: Any) -> str:
@@ -137,12 +149,9 @@ class Reducescatter(Collective):
             rows = [particulars[member][which] for member in range(size)]
             if sum(rows) != len(array):
                 raise MismatchError(f"{self.label}: the ranks want {rows} of {len(array)} rows.")
-            if self.reduction.prescale != 1:
-                array, unscaled = np.empty_like(array), array
-                self.reduction.load(unscaled, array)
-            counts = [count * math.prod(array.shape[1:]) * array.itemsize for count in rows]
-            parts = np.empty_like(array, shape=(size, rows[self.group.index], *array.shape[1:]))
-            transport.alltoall(flat_bytes(array), flat_bytes(parts), [counts] * size)
-            outputs.append(np.empty_like(parts[0]))
-            self.reduction.fold(list(parts), outputs[-1])
+            width = math.prod(array.shape[1:])
+            output = np.empty_like(array, shape=(rows[self.group.index], *array.shape[1:]))
+            lengths = [count * width for count in rows]
+            transport.reducescatter(array.ravel(), output.ravel(), lengths, self.reduction)
+            outputs.append(output)
         return outputs

@@ -148,5 +148,5 @@ class Runtime:
         if self.link:
             self.link.engine = None
             rounds = {group.key: group.rounds for group in groups}
-            _, last = max(group.last for group in groups)
+            last = max((group.last for group in groups), key=lambda call: call.created).label
             self.link.send(Departure(self._generation, final, rounds, last))

@@ -28,7 +28,8 @@ def row_bytes(array: Array) -> int:
 
 def gather_rows(transport: Transport, array: Array, rows: Sequence[int]) -> Array:
     gathered = np.empty_like(array, shape=(sum(rows), *array.shape[1:]))
-    counts = [count * row_bytes(array) for count in rows]
+    width = row_bytes(array)
+    counts = [count * width for count in rows]
     transport.allgather(flat_bytes(array), flat_bytes(gathered), counts)
     return gathered
 
@@ -107,7 +108,8 @@ class Alltoall(Collective):
         array, splits = self._array, [particulars[member] for member in range(self.group.size)]
         self.received = [row[self.group.index] for row in splits]
         output = np.empty_like(array, shape=(sum(self.received), *array.shape[1:]))
-        counts = [[count * row_bytes(array) for count in row] for row in splits]
+        width = row_bytes(array)
+        counts = [[count * width for count in row] for row in splits]
         transport.alltoall(flat_bytes(array), flat_bytes(output), counts)
         return [output, np.array(self.received, np.int32 if len(output) < 2**31 else np.int64)]
 

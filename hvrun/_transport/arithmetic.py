@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 """For a tensor on a GPU, a DeviceArray stands in."""
 DType = np.dtype[Any]
+Kernel = Callable[[Sequence[Array], Array], None]
 
 Average: Final = 0
 Sum: Final = 1
@@ -27,8 +29,9 @@ _COMBINE: dict[int, np.ufunc] = {
     Max: np.maximum,
     Product: np.multiply,
 }
+_WORTH_TORCH = 1024  # elements
 
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+BFLOAT16 = np.dtype("V2")
 """NumPy has no such type, so this carries the bits. The one from ml_dtypes is accepted too."""
 
 
@@ -47,6 +50,11 @@ def named_dtype(name: str) -> DType:
 @functools.cache
 def _is_half(dtype: DType) -> bool:
     return dtype_name(dtype) in ("float16", "bfloat16")
+
+
+def _suits_torch(arrays: Sequence[Array]) -> bool:
+    loaded = "torch" in sys.modules
+    return loaded and arrays[0].size >= _WORTH_TORCH and all(a.flags.writeable for a in arrays)
 
 
 def widen(array: Array) -> Array:
@@ -112,6 +120,10 @@ class Reduction(NamedTuple):
         combine = _COMBINE[self.op]
         if not isinstance(out, np.ndarray):
             out.fold_from(parts, self)
+        elif _is_half(out.dtype) and self.op <= Sum and _suits_torch(parts):
+            from hvrun._transport import halves
+
+            halves.add(parts, self.factor(len(parts)), dtype_name(out.dtype), out)
         elif _is_half(out.dtype) or (self.op == Average and out.dtype.kind in "iu"):
             self.conclude(functools.reduce(combine, map(self.widen, parts)), len(parts), out)
         else:
@@ -119,6 +131,23 @@ class Reduction(NamedTuple):
             for part in parts[1:]:
                 total = combine(total, part, out=out)
             self.conclude(total, len(parts), out)
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def kernel(self, dtype: DType, size: int) -> Kernel:
+        """Return `fold` for two or more host arrays, with its choices made ahead of a loop."""
+        if dtype not in (np.float32, np.float64) or self.op > Sum:
+            return self.fold
+        add, multiply, others = np.add, np.multiply, range(2, size)
+        factor = None if self.factor(size) == 1 else np.array(self.factor(size), dtype)
+
+        def fold(parts: Sequence[Array], out: Array) -> None:
+            add(parts[0], parts[1], out)
+            for member in others:
+                add(out, parts[member], out)
+            if factor is not None:
+                multiply(out, factor, out)
+
+        return fold
 
     def conclude(self, total: Array, size: int, out: Array) -> None:
         """Turn the combination of `size` widened contributions into the result."""

@@ -2,34 +2,60 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+
+import numpy as np
 
 from hvrun._control.link import WAKE_SECONDS, Link
 from hvrun._transport.arithmetic import Array, Reduction
 
 _LONGEST_SLEEP_SECONDS = 0.002
 
+Courier = Callable[[bytes, Array, Array], list[bytes] | None]
+"""An `exchange` that takes a source along. If all members' messages are equal, it reduces their
+sources into the target and returns None."""
 
-class Transport(Protocol):
-    """Arrays are flat and contiguous, and all but those of `allreduce` hold bytes."""
 
-    @property
-    def exchange(self) -> Callable[[bytes], list[bytes]]:
-        """Returns every member's message. Lengths may differ, and are usually small."""
+class Transport(abc.ABC):
+    """Arrays are flat and contiguous, and all but those of the reductions hold bytes."""
 
+    @abc.abstractmethod
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Return every member's message. Lengths may differ, and are usually small."""
+
+    @abc.abstractmethod
     def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
         """Give all members the same bits. There is one dtype, and a target may be its source."""
 
+    @abc.abstractmethod
     def broadcast(self, buffers: list[Array], root: int) -> None: ...
 
+    @abc.abstractmethod
     def allgather(self, source: Array, target: Array, counts: Sequence[int]) -> None: ...
 
+    @abc.abstractmethod
     def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
         """`counts[i][j]` bytes go from member i to member j."""
+
+    def reducescatter(
+        self, source: Array, target: Array, lengths: Sequence[int], reduction: Reduction
+    ) -> None:
+        """Member i gets the next `lengths[i]` elements of the reduced sources."""
+        if reduction.prescale != 1:
+            source, unscaled = np.empty_like(source), source
+            reduction.load(unscaled, source)
+        parts = np.empty_like(source, shape=(len(lengths), len(target)))
+        counts = [[length * source.itemsize for length in lengths]] * len(lengths)
+        self.alltoall(source.view(np.uint8), parts.reshape(-1).view(np.uint8), counts)
+        reduction.fold(list(parts), target)
+
+    def courier(self, like: Array, reduction: Reduction, longest: int) -> Courier | None:
+        """Return one for arrays like this and messages up to so long, if that saves time."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +99,7 @@ def poll(is_done: Callable[[], object], check: Callable[[], None], eager_seconds
             check()
 
 
-class Solo:
+class Solo(Transport):
     def exchange(self, message: bytes) -> list[bytes]:
         return [message]
 

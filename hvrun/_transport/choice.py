@@ -10,6 +10,7 @@ from hvrun._control.messages import Notice
 from hvrun._errors import HorovodInternalError
 from hvrun._transport.base import Meeting, Transport
 from hvrun._transport.shm import SharedMemory
+from hvrun._transport.shm_pair import SharedPair
 from hvrun._transport.two_level import TwoLevel
 
 _SEVERAL_HOSTS = "its ranks are on several hosts"
@@ -36,7 +37,7 @@ def connect(meeting: Meeting, wanted: str) -> Transport:
 
 def _shared_memory(meeting: Meeting, wanted: str) -> Transport:
     try:
-        return SharedMemory(meeting)
+        return SharedPair(meeting) if len(meeting.ranks) == 2 else SharedMemory(meeting)
     except OSError as error:
         if wanted == "shm":
             raise HorovodInternalError(f"transport='shm' was asked for, but {error}") from None

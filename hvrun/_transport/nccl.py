@@ -47,11 +47,10 @@ def _create_group(store: dist.Store, index: int, size: int) -> Any:
     return backend(store, index, size, options)
 
 
-class Nccl:
+class Nccl(Transport):
     def __init__(
         self, group: Any, staged: Transport, meeting: Meeting, device: torch.device
     ) -> None:
-        self.exchange = staged.exchange
         self._group = group
         self._staged = staged
         self._size, self._index, self._check = len(meeting.ranks), meeting.index, meeting.check
@@ -59,6 +58,9 @@ class Nccl:
         self._library = torch.get_device_module(device)
         self._stream = self._library.Stream(device)
         self._abort = weakref.finalize(self, group.abort)  # an orderly end would wait for others
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        return self._staged.exchange(message)
 
     def allreduce(self, sources: list[Any], targets: list[Any], reduction: Reduction) -> None:
         dtype = sources[0].dtype

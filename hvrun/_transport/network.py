@@ -14,7 +14,7 @@ from hvrun._control.link import WAKE_SECONDS
 from hvrun._errors import PeerError
 from hvrun._transport import arithmetic, windows
 from hvrun._transport.arithmetic import Array, Reduction
-from hvrun._transport.base import Meeting
+from hvrun._transport.base import Meeting, Transport
 from hvrun._transport.windows import cut, shares
 
 WINDOW_BYTES = 32 << 20
@@ -23,7 +23,7 @@ _LENGTH = struct.Struct("Q")
 _DIAGNOSIS_SECONDS = 2.0
 
 
-class Network(abc.ABC):
+class Network(Transport):
     def __init__(self, meeting: Meeting) -> None:
         self._size, self._index, self._check = len(meeting.ranks), meeting.index, meeting.check
         # The libraries connect without a pause for `check`, so first make sure that all are here.

@@ -7,7 +7,6 @@ passed another wait, and so has finished reading it.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import struct
 from collections.abc import Sequence
@@ -15,87 +14,143 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvrun._control import host
-from hvrun._transport import segment, semaphores, windows
+from hvrun._transport import gate, segment, windows
 from hvrun._transport.arithmetic import Array, DType, Reduction
-from hvrun._transport.base import Meeting
+from hvrun._transport.base import Courier, Meeting, Transport
 from hvrun._transport.windows import cut
 
-_SLOT_BYTES = 1 << 20  # enough to hide Python's cost per step, and little enough to stay in cache
-_DIRECT_BYTES = 64 << 10  # up to here, summing everything beats summing a slice and a second wait
-_SPINS = 2000  # about 0.3 ms
+SLOT_BYTES = 1 << 20  # enough to hide Python's cost per step when it is cut into a slice per rank
+WINDOW_BYTES = 256 << 10  # for plain copies, whose source and target then stay in a core's cache
+_DIRECT_BYTES = (
+    256 << 10
+)  # of all ranks together; up to here a second wait costs more than it saves
+_NOTE_BYTES = 512  # of a slot, before a courier's array
 _LENGTH = struct.Struct("Q")
 
 
-class SharedMemory:
+class SharedMemory(Transport):
     def __init__(self, meeting: Meeting) -> None:
         size, index, link = len(meeting.ranks), meeting.index, meeting.link
-        self._size, self._index, self._check = size, index, meeting.check
+        self._size, self._index = size, index
+        end = (2 * size + 1) * SLOT_BYTES  # of the members' slots, and one that is common
+
+        def semaphores(memory: mmap.mmap) -> int:
+            return np.frombuffer(memory, np.uint8).ctypes.data + end
+
+        length = end + size * gate.SEMAPHORE_BYTES
+        self._memory = segment.share(meeting, length, lambda m: gate.create(semaphores(m), size))
         crowded = link.hosts.count(link.hosts[link.rank]) > host.cores()
-        self._spins = 1 if crowded else _SPINS
-        length = 2 * size * (_SLOT_BYTES + semaphores.SEMAPHORE_BYTES)
-        self._memory = segment.share(meeting, length, self._create_semaphores)
-        self._starts = [[(2 * i + turn) * _SLOT_BYTES for i in range(size)] for turn in (0, 1)]
-        turns = self._semaphores(self._memory)
-        self._own = [turn[index] for turn in turns]
-        self._peers = [turn[index + 1 :] + turn[:index] for turn in turns]
+        self._meet = gate.Gate(semaphores(self._memory), size, index, crowded, meeting.check).meet
+        self._starts = [[(2 * i + turn) * SLOT_BYTES for i in range(size)] for turn in (0, 1)]
+        self._common = np.frombuffer(self._memory, np.uint8, SLOT_BYTES, end - SLOT_BYTES)
         self._views: dict[DType, list[list[Array]]] = {}
         self._bytes = self._slots(np.dtype(np.uint8))
-        self._turn = self._parity = 0
+        self._turn = 0
 
     def exchange(self, message: bytes) -> list[bytes]:
-        memory, starts, room = (
-            self._memory,
-            self._starts[self._next_turn()],
-            _SLOT_BYTES - _LENGTH.size,
-        )
-        head = _LENGTH.pack(len(message)) + (message if len(message) <= room else b"")
-        own = starts[self._index]
-        memory[own : own + len(head)] = head
-        self._wait_for_all()
-        lengths = [_LENGTH.unpack_from(memory, start)[0] for start in starts]
-        if max(lengths) <= room:
-            return [memory[s + 8 : s + 8 + n] for s, n in zip(starts, lengths, strict=True)]
-        gathered = np.empty(sum(lengths), np.uint8)
-        self.allgather(np.frombuffer(message, np.uint8), gathered, lengths)
-        return [part.tobytes() for part in cut(gathered, lengths)]
+        self._turn = turn = 1 - self._turn
+        head = _LENGTH.pack(len(message))
+        if len(message) <= SLOT_BYTES - _LENGTH.size:
+            head += message
+        own = self._starts[turn][self._index]
+        self._memory[own : own + len(head)] = head
+        self._meet()
+        return self._messages(message)
+
+    def courier(self, like: Array, reduction: Reduction, longest: int) -> Courier | None:
+        if like.nbytes * self._size > _DIRECT_BYTES or longest > _NOTE_BYTES - _LENGTH.size:
+            return None
+        memory, meet, index = self._memory, self._meet, self._index
+        fold, pack = reduction.kernel(like.dtype, self._size), _LENGTH.pack
+        skip = _LENGTH.size
+        load = None if reduction.prescale == 1 else reduction.load
+        turns = [
+            (
+                starts[index],
+                starts[:index] + starts[index + 1 :],
+                [np.ndarray(like.shape, like.dtype, memory, at + _NOTE_BYTES) for at in starts],
+            )
+            for starts in self._starts
+        ]
+
+        def carry(message: bytes, source: Array, target: Array) -> list[bytes] | None:
+            self._turn = turn = 1 - self._turn
+            own, others, parts = turns[turn]
+            head = pack(length := len(message)) + message
+            length += skip
+            memory[own : own + length] = head
+            if load:
+                load(source, parts[index])
+            else:
+                parts[index][...] = source
+            meet()
+            for start in others:
+                if memory[start : start + length] != head:
+                    return self._messages(message)
+            fold(parts, target)
+            return None
+
+        return carry
 
     def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
         dtype = sources[0].dtype
-        views = self._slots(dtype)
-        for source, target in windows.packed(sources, targets, _SLOT_BYTES // dtype.itemsize):
+        views, fold = self._slots(dtype), reduction.kernel(dtype, self._size)
+        for source, target in windows.packed(sources, targets, SLOT_BYTES // dtype.itemsize):
             slots = views[self._next_turn()]
-            if source.nbytes <= _DIRECT_BYTES:
+            if source.nbytes * self._size <= _DIRECT_BYTES:
                 parts = [slot[: len(source)] for slot in slots]
                 reduction.load(source, parts[self._index])
-                self._wait_for_all()
-                reduction.fold(parts, target)
-            else:
-                self._reduce_by_slices(slots, source, target, reduction)
+                self._meet()
+                fold(parts, target)
+            else:  # each member combines one slice
+                length, index = len(source), self._index
+                own = slice(length * index // self._size, length * (index + 1) // self._size)
+                results = self._common.view(dtype)[:length]
+                reduction.load(source, slots[index][:length])
+                self._meet()
+                fold([slot[own] for slot in slots], results[own])
+                self._meet()
+                target[:] = results
+
+    def reducescatter(
+        self, source: Array, target: Array, lengths: Sequence[int], reduction: Reduction
+    ) -> None:
+        views, fold = self._slots(source.dtype), reduction.kernel(source.dtype, self._size)
+        cell, outgoing = SLOT_BYTES // self._size // source.itemsize, cut(source, lengths)
+        for start in range(0, max(lengths), cell):
+            slots, window = views[self._next_turn()], slice(start, start + cell)
+            for member, part in enumerate(outgoing):
+                piece = part[window]
+                reduction.load(piece, slots[self._index][member * cell :][: len(piece)])
+            self._meet()
+            piece = target[window]
+            own = slice(self._index * cell, self._index * cell + len(piece))
+            fold([slot[own] for slot in slots], piece)
 
     def broadcast(self, buffers: list[Array], root: int) -> None:
-        for pieces, _ in windows.plan(buffers, _SLOT_BYTES):
+        for pieces, _ in windows.plan(buffers, WINDOW_BYTES):
             slot = self._bytes[self._next_turn()][root]
             if self._index == root:
                 for which, part, place in pieces:
                     slot[place] = buffers[which][part]
-            self._wait_for_all()
+            self._meet()
             if self._index != root:
                 for which, part, place in pieces:
                     buffers[which][part] = slot[place]
 
     def allgather(self, source: Array, target: Array, counts: Sequence[int]) -> None:
         incoming = cut(target, counts)
-        for start in range(0, max(counts), _SLOT_BYTES):
-            slots, window = self._bytes[self._next_turn()], slice(start, start + _SLOT_BYTES)
+        for start in range(0, max(counts), SLOT_BYTES):
+            slots, window = self._bytes[self._next_turn()], slice(start, start + SLOT_BYTES)
             piece = source[window]
             slots[self._index][: len(piece)] = piece
-            self._wait_for_all()
+            self._meet()
             for slot, part in zip(slots, incoming, strict=True):
                 piece = part[window]
                 piece[:] = slot[: len(piece)]
 
     def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
-        index, cell = self._index, _SLOT_BYTES // self._size
+        index, cell = self._index, SLOT_BYTES // self._size
         outgoing = cut(source, counts[index])
         incoming = cut(target, [row[index] for row in counts])
         incoming[index][:] = outgoing[index]
@@ -105,70 +160,36 @@ class SharedMemory:
             for peer in peers:
                 piece = outgoing[peer][window]
                 slots[index][peer * cell : peer * cell + len(piece)] = piece
-            self._wait_for_all()
+            self._meet()
             for peer in peers:
                 piece = incoming[peer][window]
                 piece[:] = slots[peer][index * cell : index * cell + len(piece)]
 
-    def _reduce_by_slices(
-        self, slots: list[Array], source: Array, target: Array, reduction: Reduction
-    ) -> None:
-        """Each member combines one slice, and then copies the other slices' results."""
-        index, size, length = self._index, self._size, len(source)
-        spans = [slice(length * i // size, length * (i + 1) // size) for i in range(size)]
-        own = spans[index]
-        for member, span in enumerate(spans):
-            if member != index:
-                reduction.load(source[span], slots[index][span])
-        parts = [slot[own] for slot in slots]
-        parts[index] = source[own]
-        if reduction.prescale != 1:
-            parts[index] = target[own]
-            reduction.load(source[own], parts[index])
-        self._wait_for_all()
-        # With one peer, the result overwrites the peer's part, which has to cross between the
-        # cores' caches anyway. With more, that part would be overwritten before its turn.
-        homes = slots[::-1] if size == 2 else slots
-        result = homes[index][own]
-        reduction.fold(parts, result)
-        target[own] = result
-        self._wait_for_all()
-        for member, span in enumerate(spans):
-            if member != index:
-                target[span] = homes[member][span]
+    def _messages(self, own: bytes) -> list[bytes]:
+        """Return those of this turn. If one was too long for a slot, all are sent once more."""
+        memory, skip, messages = self._memory, _LENGTH.size, []
+        for start in self._starts[self._turn]:
+            [length] = _LENGTH.unpack_from(memory, start)
+            if length > SLOT_BYTES - skip:
+                break
+            messages.append(memory[start + skip : start + skip + length])
+        else:
+            return messages
+        lengths = [_LENGTH.unpack_from(memory, start)[0] for start in self._starts[self._turn]]
+        gathered = np.empty(sum(lengths), np.uint8)
+        self.allgather(np.frombuffer(own, np.uint8), gathered, lengths)
+        return [part.tobytes() for part in cut(gathered, lengths)]
 
     def _next_turn(self) -> int:
         self._turn = turn = 1 - self._turn
         return turn
-
-    def _wait_for_all(self) -> None:
-        # Two semaphores in turn, or a quick member's next post could pass for a slow one's.
-        self._parity = parity = 1 - self._parity
-        for peer in self._peers[parity]:
-            semaphores.post(peer)
-        for _ in self._peers[parity]:
-            semaphores.wait(self._own[parity], self._spins, self._check)
 
     def _slots(self, dtype: DType) -> list[list[Array]]:
         """Return the slots by turn and member."""
         if dtype not in self._views:
             memory = np.frombuffer(self._memory, np.uint8)
             self._views[dtype] = [
-                [memory[start : start + _SLOT_BYTES].view(dtype) for start in starts]
+                [memory[start : start + SLOT_BYTES].view(dtype) for start in starts]
                 for starts in self._starts
             ]
         return self._views[dtype]
-
-    def _semaphores(self, memory: mmap.mmap) -> list[list[ctypes.c_void_p]]:
-        """Return the semaphores by turn and member. They lie after the slots."""
-        first = np.frombuffer(memory, np.uint8).ctypes.data + 2 * self._size * _SLOT_BYTES
-        step = semaphores.SEMAPHORE_BYTES
-        return [
-            [ctypes.c_void_p(first + (2 * member + turn) * step) for member in range(self._size)]
-            for turn in (0, 1)
-        ]
-
-    def _create_semaphores(self, memory: mmap.mmap) -> None:
-        for turn in self._semaphores(memory):
-            for semaphore in turn:
-                semaphores.create(semaphore)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hvrun._transport.arithmetic import Array, Reduction
-from hvrun._transport.base import Meeting, Transport
+from hvrun._transport.base import Courier, Meeting, Transport
 
 
 def zeros(shape: Sequence[int], dtype: np.dtype[Any], device: str) -> Array:
@@ -22,15 +22,25 @@ def zeros(shape: Sequence[int], dtype: np.dtype[Any], device: str) -> Array:
     return array
 
 
-class Router:
+class Router(Transport):
     """The members have agreed on each tensor's kind of device, so all choose alike."""
 
     def __init__(self, host: Transport, meeting: Meeting, nccl: bool) -> None:
-        self.exchange = host.exchange
         self._host = host
         self._meeting = meeting
         self._nccl = nccl
         self._devices: Transport | None = None
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        return self._host.exchange(message)
+
+    def courier(self, like: Array, reduction: Reduction, longest: int) -> Courier | None:
+        return self._host.courier(like, reduction, longest)
+
+    def reducescatter(
+        self, source: Array, target: Array, lengths: Sequence[int], reduction: Reduction
+    ) -> None:
+        self._for(source).reducescatter(source, target, lengths, reduction)
 
     def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
         self._for(sources[0]).allreduce(sources, targets, reduction)
@@ -57,12 +67,14 @@ class Router:
         return self._devices
 
 
-class Staged:
+class Staged(Transport):
     """For arrays on a GPU."""
 
     def __init__(self, host: Transport) -> None:
-        self.exchange = host.exchange
         self._host = host
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        return self._host.exchange(message)
 
     def allreduce(self, sources: list[Any], targets: list[Any], reduction: Reduction) -> None:
         copies = [source.to_host() for source in sources]

@@ -18,7 +18,7 @@ from hvrun._transport.windows import cut
 Connect = Callable[[Meeting], Transport]
 
 
-class TwoLevel:
+class TwoLevel(Transport):
     def __init__(self, meeting: Meeting, within: Connect, between: Connect) -> None:
         self._teams = teams([meeting.link.hosts[rank] for rank in meeting.ranks])
         self._home = {member: n for n, team in enumerate(self._teams) for member in team}

@@ -33,19 +33,38 @@ def plan(arrays: Sequence[Array], capacity: int) -> Iterator[tuple[list[Piece], 
 def packed(
     sources: Sequence[Array], targets: Sequence[Array], capacity: int
 ) -> Iterator[tuple[Array, Array]]:
-    """Yield each window's source and a target to fill. Only packing several arrays costs copies."""
-    if len(sources) == 1 and 0 < len(sources[0]) <= capacity:
-        yield sources[0], targets[0]
+    """Yield each window's source and a target to fill. Small arrays share one, for two copies."""
+    small: list[tuple[Array, Array]] = []
+    used = 0
+    for source, target in zip(sources, targets, strict=True):
+        length = len(source)
+        if length > capacity:
+            for start in range(0, length, capacity):
+                yield source[start : start + capacity], target[start : start + capacity]
+        elif length > capacity // 4:
+            yield source, target
+        elif length:
+            if used + length > capacity:
+                yield from _together(small)
+                small, used = [], 0
+            small.append((source, target))
+            used += length
+    if small:
+        yield from _together(small)
+
+
+def _together(pairs: list[tuple[Array, Array]]) -> Iterator[tuple[Array, Array]]:
+    if len(pairs) == 1:
+        yield pairs[0]
         return
-    for pieces, _length in plan(sources, capacity):
-        if len(pieces) == 1:
-            which, part, _ = pieces[0]
-            yield sources[which][part], targets[which][part]
-        else:
-            window = np.concatenate([sources[which][part] for which, part, _ in pieces])
-            yield window, window
-            for which, part, place in pieces:
-                targets[which][part] = window[place]
+    window, start = np.concatenate([source for source, _ in pairs]), 0
+    yield window, window
+    for _, target in pairs:
+        target[:] = window[start : (start := start + len(target))]
+
+
+def spans(length: int, capacity: int) -> list[slice]:
+    return [slice(start, start + capacity) for start in range(0, length, capacity)]
 
 
 def shares(length: int, size: int) -> list[int]:

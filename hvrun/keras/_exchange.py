@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvrun._engine import express
 from hvrun._engine.gradients import Gradient, Gradients
 from hvrun._engine.group import Group
 from hvrun._errors import MismatchError
@@ -58,11 +59,14 @@ def exchange(
 ) -> Outcome:
     """Reduce the gradients that `make` returns. It is called again for each attempt."""
     _finish_earlier_vote(group, unless_wanted=False)
+    own = make()
+    if unordered_name is None and express.gradients(group, _NAME, own, step, note):
+        return Outcome(own, all_stepped=True, same_step=True)
     while True:
         collective = Gradients(
             group,
             unordered_name or _NAME,
-            make(),
+            own,
             lambda key, zero: zero if key == _VOTES else supply(key, zero),
             remark=step,
         )
@@ -75,6 +79,7 @@ def exchange(
             if fits:
                 fits[-1].stopped_by_peer = fits[-1].model.stop_training = True
             return Outcome(gradients, all_stepped=False)
+        own = make()
 
 
 def vote(group: Group, choice: Vote, note: str) -> Tally | None:

@@ -17,6 +17,9 @@ class NumpyBridge(Bridge[Any]):
             raise ValueError("An in-place operation needs a NumPy array that can be written to.")
         return np.asarray(tensor, order="C")
 
+    def view(self, tensor: Any) -> Array | None:
+        return tensor if type(tensor) is np.ndarray and tensor.flags.carray else None
+
     def write(self, tensor: Any, array: Array) -> None:
         if not tensor.flags.c_contiguous:
             tensor[...] = array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -150,14 +151,13 @@ def _from_host(part: Part | None, gradient: Any, source: Any) -> Any:
 def _in_graph(
     function: HostFunction, numbers: int, gradients: Sequence[Any], pieces: list[list[Any]]
 ) -> tuple[list[Any], list[Any]]:
-    counts = [len(each) for each in pieces]
+    ends = itertools.accumulate(map(len, pieces))
+    spans = [each and slice(end - len(each), end) for each, end in zip(pieces, ends, strict=True)]
 
     def on_arrays(arrays: list[Array]) -> list[Array]:
-        rest = iter(arrays)
-        given: Parts = [Part(*(next(rest) for _ in range(n))) if n else None for n in counts]
-        results, parts = function(given)
+        results, parts = function([Part(*arrays[span]) if span else None for span in spans])
         flat = [array for part in parts if part for array in part if array is not None]
-        return [*map(np.asarray, results), *flat]
+        return [*(np.array(number, np.int32) for number in results), *flat]
 
     inputs = [piece for each in pieces for piece in each]
     outputs = _host.in_turn(on_arrays, inputs, [tf.int32] * numbers + [x.dtype for x in inputs])

@@ -20,18 +20,29 @@ class UnknownError(tf.errors.UnknownError, PeerError):
     """Being a PeerError too, it marks its rank as a casualty and not the cause of a failure."""
 
 
+def translate(error: Exception) -> Exception:
+    if isinstance(error, tf.errors.OpError):
+        return error
+    if isinstance(error, MismatchError | NotInitializedError | ScalarGatherError):
+        cls = tf.errors.FailedPreconditionError
+    elif isinstance(error, HorovodInternalError):
+        cls = UnknownError
+    elif isinstance(error, ValueError):
+        cls = tf.errors.InvalidArgumentError
+    else:
+        return error
+    translation: Exception = cls(None, None, str(error))
+    return translation
+
+
 @contextlib.contextmanager
 def translated() -> Iterator[None]:
     try:
         yield
-    except tf.errors.OpError:
-        raise
-    except (MismatchError, NotInitializedError, ScalarGatherError) as error:
-        raise tf.errors.FailedPreconditionError(None, None, str(error)) from None
-    except HorovodInternalError as error:
-        raise UnknownError(None, None, str(error)) from None
-    except ValueError as error:
-        raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
+    except Exception as error:
+        if (translation := translate(error)) is error:
+            raise
+        raise translation from None
 
 
 @functools.cache

@@ -15,12 +15,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from hvrun._transport.arithmetic import BFLOAT16, Array
+from hvrun._transport.arithmetic import BFLOAT16, Array, DType
 from hvrun.keras._progress import fits
 from hvrun.tensorflow import _errors
 from hvrun.tensorflow._notes import MARK, current_notes
 
 Function = Callable[[list[Array]], Sequence[Array]]
+_NO_ERROR = (np.zeros((), np.int32), np.array(b"", object))
 _XLA = (
     "XLA can't compile a Horovod operation. Pass jit_compile=False to compile() or tf.function, "
     "or move the operation out of the compiled function. The forward pass can stay compiled, in "
@@ -70,7 +71,7 @@ def aside(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) -> l
     if tf.executing_eagerly():
         with _errors.translated():
             results = function([to_array(tensor) for tensor in inputs])
-        return [tf.convert_to_tensor(a) for a in _cast(results, dtypes)]
+        return [tf.convert_to_tensor(a) for a in _cast(results, _numpy_dtypes(dtypes))]
     _refuse_xla()
     graph, notes = tf.compat.v1.get_default_graph(), current_notes()
     if not (notes.unordered or is_v1_graph()):
@@ -115,26 +116,33 @@ def _refuse_xla() -> None:
         raise ValueError(_XLA)
 
 
-def _cast(arrays: Sequence[Array], dtypes: Sequence[Any]) -> list[Array]:
+def _cast(arrays: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+    """An array that has its type already, as nearly all have, costs one comparison."""
     return [
-        a.view(d.as_numpy_dtype) if a.dtype == BFLOAT16 else a.astype(d.as_numpy_dtype, copy=False)
+        a if a.dtype is d else a.view(d) if a.dtype == BFLOAT16 else a.astype(d, copy=False)
         for a, d in zip(map(np.asarray, arrays), dtypes, strict=True)
     ]
 
 
+def _numpy_dtypes(dtypes: Sequence[Any]) -> list[DType]:
+    return [np.dtype(dtype.as_numpy_dtype) for dtype in dtypes]
+
+
 def _python(function: Function, inputs: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
     """The outputs begin with the code and message of an error, or with 0."""
+    wanted = _numpy_dtypes(dtypes)
 
     def guarded(*arrays: Array) -> list[Any]:
         try:
-            with _errors.translated():
-                results = function([np.asarray(array, order="C") for array in arrays])
-        except tf.errors.OpError as error:
+            results = function([np.asarray(array, order="C") for array in arrays])
+        except Exception as failure:
+            if not isinstance(error := _errors.translate(failure), tf.errors.OpError):
+                raise
             if fits:
                 fits[-1].error = error
-            nothing = [np.zeros(0, dtype.as_numpy_dtype) for dtype in dtypes]
+            nothing = [np.zeros(0, dtype) for dtype in wanted]
             return [np.int32(error.error_code), error.message.encode(), *nothing]
-        return [np.int32(0), b"", *_cast(results, dtypes)]
+        return [*_NO_ERROR, *_cast(results, wanted)]
 
     return list(tf.numpy_function(guarded, inputs, [tf.int32, tf.string, *dtypes], name=MARK))
 

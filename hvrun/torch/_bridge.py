@@ -22,9 +22,11 @@ _R = TypeVar("_R")
 def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keep `torch.compile` out of a function, without the second that importing it takes."""
 
+    is_compiling = torch.compiler.is_compiling
+
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             result: _R = torch.compiler.disable(function)(*args, **kwargs)
             return result
         return function(*args, **kwargs)
@@ -35,6 +37,14 @@ def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
 class _TorchBridge(Bridge[torch.Tensor]):
     def read(self, tensor: torch.Tensor, for_writing: bool = False) -> Array:
         return to_array(_checked(tensor))
+
+    def view(self, tensor: torch.Tensor) -> Array | None:
+        try:
+            if self.device(tensor) == "cpu" and tensor.is_contiguous():
+                return tensor.numpy()
+        except (AttributeError, RuntimeError, TypeError):
+            pass  # it needs a gradient, has a type or layout that NumPy lacks, or is no tensor
+        return None
 
     def expose(self, tensor: torch.Tensor, for_writing: bool = False) -> Array:
         if self.device(_checked(tensor)) != device_array.KIND:

@@ -38,9 +38,13 @@ class Overlap:
         self._bucket_of: dict[str, int] = {}
         self._begin()
 
+    @property
+    def is_off(self) -> bool:
+        return not (self._plan or self._plans_left)
+
     def arrive(self, key: str, slot: Slot) -> None:
         """Called when autograd has added to a gradient, in a pass that ends with a reduction."""
-        if not (self._plan or self._plans_left):
+        if self.is_off:
             return
         if key in self._arrived:
             self._repeated.add(key)

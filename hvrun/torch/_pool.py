@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from hvrun._engine import replicas, runtime
+from hvrun._engine import express, replicas, runtime
 from hvrun._engine.buckets import Plan
 from hvrun._engine.gradients import Gradient, Gradients
 from hvrun._engine.group import Group
@@ -21,6 +21,8 @@ from hvrun._transport.arithmetic import Average, Sum
 from hvrun.torch._bridge import bridge
 from hvrun.torch._overlap import Overlap
 from hvrun.torch._slots import Slot
+
+_NAME = "gradients"
 
 
 class _Remark(NamedTuple):
@@ -79,43 +81,19 @@ class Pool:
 
     def reduce(self, more: Iterable[Slot] = (), late: bool = False) -> None:
         slots = {self._keys[s]: s for s in (*self.unreduced, *more) if s.grad is not None}
-
-        def supply(key: str, zero: Gradient) -> Gradient | None:
-            if (slot := self._slots.get(key)) is None or not slot.is_alive:
-                return None
-            slots[key] = slot
-            return slot.supply(zero)
-
-        def submit(own: dict[str, Gradient], remark: object) -> Gradients:
-            collective = Gradients(self.group, "gradients", own, supply, steps, remark)
-            collective.note = note
-            results.update(collective.run())
-            return collective
-
-        steps, overlap = self._steps[self.group.joins], self._current_overlap()
+        steps = self._steps[self.group.joins]
         note = f" of step {steps + 1}"
-        results: dict[str, Gradient] = {}
         with torch.no_grad():
-            buckets, stale, plan = overlap.finish(slots, note)
-            ahead = {key: g for bucket in buckets for key, g in bucket.gradients.items()}
-            own = {key: slot.pack() for key, slot in slots.items() if key not in ahead}
-            checksum = self._checksum(own | ahead, steps)
-            remark = _Remark(bool(self.unreduced), late, checksum, stale, plan)
-            collective = submit(own, tuple(remark))
-            remarks = {member: _Remark(*each) for member, each in collective.remarks.items()}
-            # A rank that has joined since it filled a bucket has disowned those gradients.
-            disowned = bool(buckets) and len(remarks) < self.group.size
-            if stale := disowned or any(remark.stale for remark in remarks.values()):
-                submit({key: slots[key].pack() for key in ahead if key in slots}, None)
-            else:
-                results.update(item for bucket in buckets for item in bucket.unload().items())
-            overlap.heed(stale, (remarks[member].plan for member in sorted(remarks)))
-            self.unreduced.clear()
-            count = collective.contributors
-            weights: dict[int, float] = {Sum: count, Average: count / self.group.size}
-            for key, gradient in results.items():
-                slots[key].unpack(gradient, weights.get(gradient.reduction.op, 1))
-        self._heed(remarks, steps)
+            own = None
+            if self._current_overlap().is_off and not replicas.is_checksum_due(self.group, steps):
+                own = {key: slot.pack() for key, slot in slots.items()}
+                remark = (steps, bool(self.unreduced), late)
+                if express.gradients(self.group, _NAME, own, remark, note):
+                    if self.unreduced:
+                        self.passes_reduced, self.leader = self.passes_reduced + 1, None
+                    self._unpack(slots, own, self.group.size)
+                    return
+            self._negotiate(slots, own, steps, late, note)
 
     def follow(self, leader: int, slots: list[Slot], remark: bool) -> bool:
         """Give all ranks the leader's gradients, and return its remark."""
@@ -126,6 +104,53 @@ class Pool:
         for slot in () if leading else slots:
             slot.adopt(results.get(self._keys[slot]))
         return bool(collective.remarks.get(leader))
+
+    def _negotiate(
+        self,
+        slots: dict[str, Slot],
+        own: dict[str, Gradient] | None,
+        steps: int,
+        late: bool,
+        note: str,
+    ) -> None:
+        """Reduce, whatever the other ranks have. `own` are the gradients, if they are packed."""
+
+        def supply(key: str, zero: Gradient) -> Gradient | None:
+            if (slot := self._slots.get(key)) is None or not slot.is_alive:
+                return None
+            slots[key] = slot
+            return slot.supply(zero)
+
+        def submit(own: dict[str, Gradient], remark: object) -> Gradients:
+            collective = Gradients(self.group, _NAME, own, supply, steps, remark)
+            collective.note = note
+            results.update(collective.run())
+            return collective
+
+        overlap = self._current_overlap()
+        results: dict[str, Gradient] = {}
+        buckets, stale, plan = overlap.finish(slots, note)
+        ahead = {key: g for bucket in buckets for key, g in bucket.gradients.items()}
+        own = own or {key: slot.pack() for key, slot in slots.items() if key not in ahead}
+        checksum = self._checksum(own | ahead, steps)
+        remark = _Remark(bool(self.unreduced), late, checksum, stale, plan)
+        collective = submit(own, tuple(remark))
+        remarks = {member: _Remark(*each) for member, each in collective.remarks.items()}
+        # A rank that has joined since it filled a bucket has disowned those gradients.
+        disowned = bool(buckets) and len(remarks) < self.group.size
+        if stale := disowned or any(remark.stale for remark in remarks.values()):
+            submit({key: slots[key].pack() for key in ahead if key in slots}, None)
+        else:
+            results.update(item for bucket in buckets for item in bucket.unload().items())
+        overlap.heed(stale, (remarks[member].plan for member in sorted(remarks)))
+        self._unpack(slots, results, collective.contributors)
+        self._heed(remarks, steps)
+
+    def _unpack(self, slots: dict[str, Slot], results: dict[str, Gradient], count: int) -> None:
+        self.unreduced.clear()
+        weights: dict[int, float] = {Sum: count, Average: count / self.group.size}
+        for key, gradient in results.items():
+            slots[key].unpack(gradient, weights.get(gradient.reduction.op, 1))
 
     def _current_overlap(self) -> Overlap:
         # A rank that has joined misses what the others agree on meanwhile.

@@ -56,6 +56,7 @@ class Slot:
         self._before: torch.Tensor | None = None
         self._seen: Callable[[], object] = lambda: None
         self._seen_version = 0
+        self._viewed: Callable[[], object] = lambda: None
         self._context: Any = None
         # A frozen parameter takes no hook, but keeps one for when it thaws.
         trainable = parameter.requires_grad
@@ -95,6 +96,10 @@ class Slot:
     def pack(self) -> Gradient:
         packing, grad = self.packing, self.grad
         assert grad is not None
+        plain = self._weight == 1 and packing.compression is NoneCompressor
+        if plain and (array := bridge.view(grad)) is not None:
+            self._viewed = weakref.ref(array)
+            return Gradient(array, packing.reduction)
         if self._holds_total():
             (grad._values() if grad.is_sparse else grad.data).div_(self._weight)
         self._weight = 1.0
@@ -116,7 +121,9 @@ class Slot:
     def unpack(self, gradient: Gradient, weight: float) -> None:
         parameter, compression = self.parameter, self.packing.compression
         grad = parameter.grad
-        if grad is None or gradient.indices is not None:
+        if gradient.values is self._viewed():
+            pass  # it has been reduced where it lies
+        elif grad is None or gradient.indices is not None:
             parameter.grad = _sparse.from_gradient(gradient, parameter)
         elif compression is NoneCompressor and not grad.is_sparse:
             bridge.write(grad, gradient.values)

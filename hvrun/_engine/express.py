@@ -1,0 +1,122 @@
+"""Blocking reductions that all ranks make alike, again and again, with a message that is kept.
+
+To a rank that does anything else, that message reads as no request at all. Then nothing is reduced,
+and the caller goes the usual way.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import hashlib
+import marshal
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from hvrun._engine.collective import Collective
+from hvrun._engine.gradients import Gradient, Gradients
+from hvrun._engine.group import Group
+from hvrun._engine.reductions import Allreduce, check_reduction, reduce_together
+from hvrun._transport.arithmetic import Adasum, Array, Reduction
+
+_NO_REQUESTS = marshal.dumps([], 2)  # marshal reads no further
+_MOST_KEPT = 512
+_LONGEST_UNNAMED = 48
+
+
+def allreduce(
+    group: Group, name: str | None, source: Array, target: Array, reduction: Reduction
+) -> None:
+    """Reduce one host array. A small one travels along with the message, and takes one wait."""
+    key = (name, source.dtype, source.shape, reduction)
+    express = group.expresses.get(key) or _keep(group, key, _OneArray, name, source, reduction)
+    if not (express and group.hurry(express, source, target)):
+        usual = Allreduce(group, name, [source], reduction, in_place=True)
+        usual.targets = [target]
+        usual.run()
+
+
+def gradients(group: Group, name: str, own: dict[str, Gradient], remark: Any, note: str) -> bool:
+    """Reduce them, if all ranks have the same dense ones and make the same remark."""
+    forms, work = [], []
+    for label, (values, reduction, indices, source) in sorted(own.items()):
+        if indices is not None:
+            return False
+        forms.append((label, values.dtype, values.shape, type(values), reduction))
+        work.append((values if source is None else source, values, reduction))
+    key = (name, *forms)
+    express = group.expresses.get(key) or _keep(group, key, _ManyArrays, name, own)
+    if not express:
+        return False
+    express.note = note
+    return group.hurry(express, marshal.dumps(remark, 2), work)
+
+
+def _keep(group: Group, key: Hashable, cls: Callable[..., Express], *args: Any) -> Express | None:
+    if group.transport is None:
+        return None
+    if len(group.expresses) >= _MOST_KEPT:
+        group.expresses.clear()
+    express = group.expresses[key] = cls(group, *args)
+    return express
+
+
+class Express(Collective):
+    """One serves all calls that are alike, and holds no array of theirs."""
+
+    def __init__(self, group: Group, name: str | None, terms: Any) -> None:
+        super().__init__(group, name)
+        assert group.transport
+        self._transport = group.transport
+        self._preamble = _NO_REQUESTS + hashlib.sha256(marshal.dumps(terms, 2)).digest()[:16]
+        with np.errstate(all="ignore"):  # entering a context is much quicker than this
+            self.run_quietly = contextvars.copy_context().run
+
+    def attempt(self, *args: Any) -> list[bytes] | None:
+        """Take part in a round. Return the members' messages, unless they were all the same."""
+        raise NotImplementedError
+
+    def _meet_and(self, message: bytes, action: Callable[..., None], *args: Any) -> Any:
+        messages = self._transport.exchange(message)
+        if messages.count(message) < len(messages):
+            return messages
+        self.started = True
+        action(*args)
+        self.started = False
+        return None
+
+
+class _OneArray(Express):
+    kind = Allreduce.kind
+
+    def __init__(self, group: Group, name: str | None, like: Array, reduction: Reduction) -> None:
+        super().__init__(group, name, Allreduce(group, name, [like], reduction, True).terms)
+        self._reduction, self._carry = reduction, None
+        if reduction.op != Adasum:
+            longest = len(self._preamble) + _LONGEST_UNNAMED + len(ascii(name))
+            self._carry = self._transport.courier(like, reduction, longest)
+
+    def attempt(self, source: Array, target: Array) -> list[bytes] | None:  # type: ignore[override]
+        message = self._preamble + self.name.encode("utf-8", "surrogatepass")
+        if self._carry:
+            return self._carry(message, source, target)
+        work = [(source, target, self._reduction)]
+        return self._meet_and(message, reduce_together, self._transport, self.group, work)
+
+
+class _ManyArrays(Express):
+    kind = Gradients.kind
+
+    def __init__(self, group: Group, name: str, own: dict[str, Gradient]) -> None:
+        for reduction in {gradient.reduction for gradient in own.values()}:
+            check_reduction(group, reduction)
+        super().__init__(group, name, (name, [(key, own[key].form()) for key in sorted(own)]))
+
+    @property
+    def label(self) -> str:
+        return super().label.replace(self.kind, Allreduce.kind, 1)
+
+    def attempt(self, remark: bytes, work: Any) -> list[bytes] | None:  # type: ignore[override]
+        message = self._preamble + remark
+        return self._meet_and(message, reduce_together, self._transport, self.group, work)
