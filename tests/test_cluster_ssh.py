@@ -167,3 +167,25 @@ def test_a_partition_between_workers_ends_the_job(launch, cluster):
         start = time.monotonic()
         assert re.search(r"can't reach the host (alpha|beta) at 10\.77", finish(launcher, 1))
         assert time.monotonic() - start < 3 + 10
+
+
+def test_a_partition_ends_a_job_that_has_no_driver(cluster):
+    code = "import hvrun.numpy as hvd\nhvd.init(); print(flush=True)\nwhile True: hvd.barrier()"
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": clusters.ADDRESSES["head"], "MASTER_PORT": "29500"}
+    ranks = [
+        cluster.start(
+            host,
+            [sys.executable, "-c", code],
+            env=os.environ | job | {"RANK": str(rank), "HVRUN_HOST_TIMEOUT": "3"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, host in enumerate(["head", "alpha"])
+    ]
+    assert all(rank.stdout.readline() for rank in ranks)
+    assert cluster.processes("head", "lone_hub")
+    with cluster.cut("alpha", "head"):
+        for rank in ranks:
+            assert "PeerError" in rank.communicate(timeout=3 + 10)[1]
+        assert eventually(lambda: not cluster.processes("head", "lone_hub"), 5)

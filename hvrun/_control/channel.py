@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any
 
 Address = tuple[str, int]
+_LONGEST_KEEPALIVE_SECONDS = 32767  # that Linux takes
 _CONNECT_SECONDS = 8
 _HANDSHAKE_SECONDS = 20
 
@@ -40,6 +41,16 @@ class Channel:
             return pickle.load(self._reader)
         except (OSError, ValueError, pickle.UnpicklingError) as error:
             raise EOFError("the connection was closed") from error
+
+    def limit_silence(self, seconds: float) -> None:
+        """Close once the other end's host has not answered for about this long."""
+        period = min(max(1, round(seconds / 4)), _LONGEST_KEEPALIVE_SECONDS)
+        for option, value in (
+            (socket.TCP_KEEPIDLE, period),
+            (socket.TCP_KEEPINTVL, period),
+            (socket.TCP_USER_TIMEOUT, round(1000 * min(seconds, 4 * period))),
+        ):
+            self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def hang_up(self) -> None:
         """Wake any thread that is sending or receiving, at either end."""

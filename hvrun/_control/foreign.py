@@ -79,7 +79,7 @@ def refuse_to_train_alone() -> None:
 def _take(seat: _Seat, settings: Settings) -> Link:
     own = b"" if seat.rank else lone_hub.start(seat.size, seat.one_host, seat.under_mpi, settings)
     with seat.hand_over(own) as ticket:
-        joined = Link(Ticket.decode(ticket).numbered(seat.rank))
+        joined = Link(Ticket.decode(ticket).numbered(seat.rank), settings.host_timeout)
     os.environ[_JOINED] = str(seat.size)
     return joined
 

@@ -52,8 +52,11 @@ class Engine(Protocol):
 class Link:
     """Answers the hub on a thread of its own, so a rank can report while its code is busy."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: Ticket, patience: float = 0.0) -> None:
+        """`patience` with a silent hub is in seconds, and for ranks that have no agent."""
         channel = ticket.connect()
+        if patience:
+            channel.limit_silence(patience)
         channel.send(RankHello(ticket.index, Station.behind(channel)))
         try:
             welcome: Welcome = channel.receive()

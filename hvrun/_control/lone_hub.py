@@ -37,16 +37,18 @@ def main() -> None:
     if os.fork():  # so that no rank has a child to wait for
         os._exit(0)
     size, under_mpi, *hosts, founder = sys.argv[1:]
-    board = Switchboard()
+    settings = Settings.read(os.environ)
+    board = Switchboard(patience=settings.host_timeout)
     sys.stdout.buffer.write(board.ticket(tuple(hosts), listen_host(tuple(hosts))).encode())
     sys.stdout.flush()
     os.dup2(2, 1)
     with contextlib.closing(board):
-        _serve(board, int(size), under_mpi == "1", int(founder))
+        _serve(board, int(size), under_mpi == "1", int(founder), settings)
 
 
-def _serve(board: Switchboard, size: int, under_mpi: bool, founder: int) -> None:
-    settings = Settings.read(os.environ)
+def _serve(
+    board: Switchboard, size: int, under_mpi: bool, founder: int, settings: Settings
+) -> None:
     hub = Hub(size, settings, lambda rank, message: board.send(Peer("rank", rank), message), _warn)
     stations: dict[int, network.Station] = {}
     gone: set[int] = set()

@@ -31,8 +31,14 @@ class Disconnected:
 class Switchboard:
     """A rank's later connection replaces its earlier one. An agent's is kept waiting."""
 
-    def __init__(self, greet: Callable[[int], Iterable[object]] = lambda _: ()) -> None:
-        """`greet` gives a rank's first messages, which may be large, on its connection's thread."""
+    def __init__(
+        self, greet: Callable[[int], Iterable[object]] = lambda _: (), patience: float = 0.0
+    ) -> None:
+        """`greet` gives a rank's first messages, which may be large, on its connection's thread.
+
+        With `patience`, a host that is silent for so many seconds is disconnected.
+        """
+        self._patience = patience
         self.secret = secrets.token_bytes(32)
         self._greet = greet
         self._events: queue.Queue[tuple[Peer, Channel, object]] = queue.Queue(_QUEUE_LENGTH)
@@ -84,6 +90,8 @@ class Switchboard:
 
     def _serve(self, channel: Channel) -> None:
         try:
+            if self._patience:
+                channel.limit_silence(self._patience)
             hello = channel.receive()
             if isinstance(hello, RankHello):
                 peer = Peer("rank", hello.rank)
