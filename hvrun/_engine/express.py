@@ -19,10 +19,16 @@ from hvrun._engine.gradients import Gradient, Gradients
 from hvrun._engine.group import Group
 from hvrun._engine.reductions import Allreduce, check_reduction, reduce_together
 from hvrun._transport.arithmetic import Adasum, Array, Reduction
+from hvrun._transport.base import Courier
+from hvrun._transport.windows import cut
 
 _NO_REQUESTS = marshal.dumps([], 2)  # marshal reads no further
 _MOST_KEPT = 512
 _LONGEST_UNNAMED = 48
+_LONGEST_REMARK = 256
+
+_Dissent = list[bytes] | None
+"""The members' messages, unless they were all the same."""
 
 
 def allreduce(
@@ -73,11 +79,11 @@ class Express(Collective):
         with np.errstate(all="ignore"):  # entering a context is much quicker than this
             self.run_quietly = contextvars.copy_context().run
 
-    def attempt(self, *args: Any) -> list[bytes] | None:
-        """Take part in a round. Return the members' messages, unless they were all the same."""
+    def attempt(self, *args: Any) -> _Dissent:
+        """Take part in a round."""
         raise NotImplementedError
 
-    def _meet_and(self, message: bytes, action: Callable[..., None], *args: Any) -> Any:
+    def _meet_and(self, message: bytes, action: Callable[..., None], *args: Any) -> _Dissent:
         messages = self._transport.exchange(message)
         if messages.count(message) < len(messages):
             return messages
@@ -97,7 +103,7 @@ class _OneArray(Express):
             longest = len(self._preamble) + _LONGEST_UNNAMED + len(ascii(name))
             self._carry = self._transport.courier(like, reduction, longest)
 
-    def attempt(self, source: Array, target: Array) -> list[bytes] | None:  # type: ignore[override]
+    def attempt(self, source: Array, target: Array) -> _Dissent:
         message = self._preamble + self.name.encode("utf-8", "surrogatepass")
         if self._carry:
             return self._carry(message, source, target)
@@ -112,11 +118,29 @@ class _ManyArrays(Express):
         for reduction in {gradient.reduction for gradient in own.values()}:
             check_reduction(group, reduction)
         super().__init__(group, name, (name, [(key, own[key].form()) for key in sorted(own)]))
+        self._carry = self._courier(list(own.values()))
+
+    def _courier(self, gradients: list[Gradient]) -> Courier | None:
+        kinds = {(g.form()[-1], g.values.dtype, g.reduction) for g in gradients}
+        if len(kinds) != 1:
+            return None
+        [(device, dtype, reduction)] = kinds
+        if device != "cpu" or dtype.kind != "f" or reduction.op == Adasum:
+            return None
+        like = np.broadcast_to(np.zeros((), dtype), sum(g.values.size for g in gradients))
+        return self._transport.courier(like, reduction, _LONGEST_REMARK)
 
     @property
     def label(self) -> str:
         return super().label.replace(self.kind, Allreduce.kind, 1)
 
-    def attempt(self, remark: bytes, work: Any) -> list[bytes] | None:  # type: ignore[override]
+    def attempt(self, remark: bytes, work: Any) -> _Dissent:
         message = self._preamble + remark
+        if self._carry and len(message) <= _LONGEST_REMARK:
+            packed = np.concatenate([source for source, _, _ in work], axis=None)
+            if (messages := self._carry(message, packed, packed)) is None:
+                parts = cut(packed, [target.size for _, target, _ in work])
+                for (_, target, _), part in zip(work, parts, strict=True):
+                    target[...] = part.reshape(target.shape)
+            return messages
         return self._meet_and(message, reduce_together, self._transport, self.group, work)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from hvrun._control.link import WAKE_SECONDS
-from hvrun._transport.arithmetic import Array
-from hvrun._transport.base import Meeting
-from hvrun._transport.network import Network
+from hvrun._transport.arithmetic import Array, Reduction
+from hvrun._transport.base import Courier, Meeting
+from hvrun._transport.network import GREETING_BYTES, Network, greeting
 
 _NEVER = timedelta(days=20)  # the hub judges stalls, so Gloo must outwait any slow rank
 _WAKE = timedelta(seconds=WAKE_SECONDS)
-
-_abandoned: list[object] = []
-"""Groups with work that will never finish. Their destructors would wait for it."""
+_CARRIED_BYTES = 1 << 20  # to all peers together
 
 
 class _Store(dist.Store):
@@ -64,6 +65,38 @@ class Gloo(Network):
             self._check()
             self._broke(error)
         self._group = made.result()
+        self._room = _CARRIED_BYTES // (self._size - 1) // GREETING_BYTES * GREETING_BYTES
+        self._greetings = np.empty((self._size - 1, GREETING_BYTES + self._room), np.uint8)
+
+    def courier(self, like: Array, reduction: Reduction, longest: int) -> Courier | None:
+        if like.nbytes > self._room:
+            return None
+        shape, dtype, end = like.shape, like.dtype, GREETING_BYTES + like.nbytes
+        fold = reduction.kernel(dtype, self._size)
+
+        def part(row: Array) -> Array:
+            return np.ndarray(shape, dtype, row, GREETING_BYTES)
+
+        def carry(message: bytes, source: Array, target: Array) -> list[bytes] | None:
+            own = self._scratch[:end]
+            own[:GREETING_BYTES] = greeting(message)
+            reduction.load(source, part(own))
+            rows = self._greet(own)
+            messages = self._messages(rows, message)
+            if messages.count(message) < self._size:
+                return messages
+            fold([part(row) for row in rows], target)
+            return None
+
+        return carry
+
+    def _greet(self, own: Array) -> Sequence[Array]:
+        """Gloo takes what a receiver expects as a limit, so an array may follow any greeting."""
+        peers = [member != self._index for member in range(self._size)]
+        sent, room = ([n * peer for peer in peers] for n in (len(own), self._greetings.shape[1]))
+        copies = own if self._size == 2 else np.tile(own, self._size - 1)
+        self._swap(copies, self._greetings.reshape(-1), sent, room)
+        return [*self._greetings[: self._index], own, *self._greetings[self._index :]]
 
     def _sum(self, floats: Array) -> None:
         self._finish(self._group.allreduce([torch.from_numpy(floats)]))
@@ -83,7 +116,8 @@ class Gloo(Network):
                 except RuntimeError:  # either that time has passed, or the work has failed
                     self._check()
         except BaseException:
-            _abandoned.append(self._group)
+            # Its destructor would wait for work that never ends, at the interpreter's exit too.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
             raise
         try:
             work.wait()

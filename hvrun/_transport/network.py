@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import struct
 import time
 from collections.abc import Sequence
@@ -18,9 +19,16 @@ from hvrun._transport.base import Meeting, Transport
 from hvrun._transport.windows import cut, shares
 
 WINDOW_BYTES = 32 << 20
-_GREETING_BYTES = 512  # most messages fit, and need no second trip
+_CACHED_BYTES = 256 << 10
+GREETING_BYTES = 512  # most messages fit, and need no second trip
 _LENGTH = struct.Struct("Q")
 _DIAGNOSIS_SECONDS = 2.0
+
+
+def greeting(message: bytes) -> Array:
+    """Return what a round begins with: the message's length, and as much of it as fits."""
+    head = (_LENGTH.pack(len(message)) + message)[:GREETING_BYTES]
+    return np.frombuffer(bytearray(head.ljust(GREETING_BYTES)), np.uint8)
 
 
 class Network(Transport):
@@ -49,18 +57,7 @@ class Network(Transport):
         raise PeerError(f"The connection to another rank broke: {error}") from None
 
     def exchange(self, message: bytes) -> list[bytes]:
-        greeting = (_LENGTH.pack(len(message)) + message)[:_GREETING_BYTES].ljust(_GREETING_BYTES)
-        greetings = np.empty((self._size, _GREETING_BYTES), np.uint8)
-        own = np.tile(np.frombuffer(greeting, np.uint8), self._size)
-        equal = [_GREETING_BYTES] * self._size
-        self._swap(own, greetings.reshape(-1), equal, equal)
-        lengths = [_LENGTH.unpack_from(row.data)[0] for row in greetings]
-        if max(lengths) <= _GREETING_BYTES - _LENGTH.size:
-            bodies = greetings[:, _LENGTH.size :]
-            return [body[:length].tobytes() for body, length in zip(bodies, lengths, strict=True)]
-        gathered = np.empty(sum(lengths), np.uint8)
-        self.allgather(np.frombuffer(message, np.uint8), gathered, lengths)
-        return [part.tobytes() for part in cut(gathered, lengths)]
+        return self._messages(self._greet(greeting(message)), message)
 
     def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
         dtype = sources[0].dtype
@@ -68,7 +65,9 @@ class Network(Transport):
         native = dtype in (np.float32, np.float64) and reduction.op <= arithmetic.Sum
         for source, target in windows.packed(sources, targets, WINDOW_BYTES // dtype.itemsize):
             reduction.load(source, target)
-            if native:
+            if self._size == 2:
+                self._fold_pair(target, reduction)
+            elif native:
                 self._sum(target)
                 arithmetic.scale(target, reduction.factor(self._size), target)
             else:
@@ -89,6 +88,36 @@ class Network(Transport):
     def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
         incoming = cut(target, [row[self._index] for row in counts])
         self._swap_in_windows(cut(source, counts[self._index]), incoming, max(map(max, counts)))
+
+    def _greet(self, own: Array) -> Sequence[Array]:
+        """Return, for each member, an array that begins with its greeting."""
+        rows = np.empty((self._size, GREETING_BYTES), np.uint8)
+        equal = [GREETING_BYTES] * self._size
+        self._swap(np.tile(own, self._size), rows.reshape(-1), equal, equal)
+        return list(rows)
+
+    def _messages(self, rows: Sequence[Array], own: bytes) -> list[bytes]:
+        """If one was too long for a greeting, all are sent once more."""
+        lengths = [_LENGTH.unpack_from(row.data)[0] for row in rows]
+        if max(lengths) <= GREETING_BYTES - _LENGTH.size:
+            bodies = (row[_LENGTH.size :] for row in rows)
+            return [body[:length].tobytes() for body, length in zip(bodies, lengths, strict=True)]
+        gathered = np.empty(sum(lengths), np.uint8)
+        self.allgather(np.frombuffer(own, np.uint8), gathered, lengths)
+        return [part.tobytes() for part in cut(gathered, lengths)]
+
+    def _fold_pair(self, own: Array, reduction: Reduction) -> None:
+        """One swap moves the same bytes as a ring's two trips."""
+        counts = [own.nbytes * (member != self._index) for member in (0, 1)]
+        theirs = self._scratch[: own.nbytes]
+        self._swap(own.view(np.uint8), theirs, counts, counts)
+        parts, fold = [own, theirs.view(own.dtype)], reduction.kernel(own.dtype, 2)
+        for span in windows.spans(len(own), _CACHED_BYTES // own.itemsize):
+            fold([parts[self._index][span], parts[1 - self._index][span]], own[span])
+
+    @functools.cached_property
+    def _scratch(self) -> Array:
+        return np.empty(WINDOW_BYTES, np.uint8)
 
     def _fold_by_slices(self, total: Array, reduction: Reduction) -> None:
         lengths = shares(len(total), self._size)

@@ -1,0 +1,100 @@
+"""A call that is made again and again takes a short cut, which must change only its speed."""
+
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import hvrun.numpy as hvd
+
+pytestmark = pytest.mark.contract
+LENGTHS = [1, 4096, 4097, 65_537, 262_145]  # of float32, on both sides of what travels with a name
+
+
+def test_ranks_may_make_one_call_in_different_forms(everywhere):
+    def main():
+        rank, size = hvd.rank(), hvd.size()
+        forms = [
+            lambda a, **options: hvd.allreduce(a, **options),
+            lambda a, **options: hvd.allreduce_(a, **options),
+            lambda a, **options: hvd.allreduce(np.repeat(a, 2)[::2], **options),
+            lambda a, **options: hvd.synchronize(hvd.allreduce_async(a, **options)),
+        ]
+        shared, own = random.Random(0), random.Random(rank)
+        for step in range(120):
+            base = np.arange(shared.choice(LENGTHS), dtype=np.float32) + step
+            form = own.choice(forms if shared.random() < 0.5 else forms[:2])
+            result = form(base + rank, name=shared.choice([None, "a", "é" * 300]), op=hvd.Sum)
+            np.testing.assert_array_equal(result, base * size + sum(range(size)))
+
+    everywhere(main)
+
+
+def test_a_call_that_was_right_before_is_still_checked(everywhere):
+    def main():
+        odd = hvd.rank() == 1
+        for array, options in [
+            (np.ones((3, 2)), {}),
+            (np.ones((2, 3), np.int64), {}),
+            (np.ones((2, 3)), {"op": hvd.Sum}),
+            (np.ones((2, 3)), {"prescale_factor": 2}),
+        ]:
+            for _ in range(3):
+                hvd.allreduce_(array.copy(), name="x", **options)
+                assert (hvd.allreduce_(np.ones((2, 3)), name="x") == 1).all()
+            own = array.copy() if odd else np.full((2, 3), 7.0)
+            with pytest.raises(hvd.HorovodInternalError, match="allreduce 'x'"):
+                hvd.allreduce_(own, name="x", **(options if odd else {}))
+            assert (own == (1 if odd else 7)).all()
+
+    everywhere(main)
+
+
+def test_like_calls_with_different_names_are_not_mixed_up(everywhere):
+    def main():
+        def call(name):
+            for _ in range(50):
+                totals[name] += hvd.allreduce(np.full(2, ord(name)), name=name)[0]
+
+        totals = dict.fromkeys("ab", 0)
+        first, second = "ab" if hvd.rank() else "ba"
+        (other := threading.Thread(target=call, args=[second])).start()
+        call(first)
+        other.join()
+        assert totals == {name: 50 * ord(name) for name in "ab"}
+
+    everywhere(main)
+
+
+def test_a_deadlock_after_many_like_calls_is_named(on_ranks):
+    def main():
+        for _ in range(3):
+            hvd.allreduce_(np.ones(2))
+        with pytest.raises(hvd.HorovodInternalError) as caught:
+            hvd.allreduce_(np.ones(2), name="loss" if hvd.rank() else None)
+        return " ".join(str(caught.value).split())
+
+    message = on_ranks(2, main)[0]
+    assert "rank 0 allreduce #4 test_repeated_calls.py" in message
+    assert "rank 1 allreduce 'loss' test_repeated_calls.py" in message
+
+
+def test_more_kinds_of_call_than_are_kept(on_ranks):
+    def main():
+        for length in [*range(600), *range(600)]:
+            np.testing.assert_array_equal(hvd.allreduce(np.full(length, hvd.rank() * 2.0)), 1)
+
+    on_ranks(2, main)
+
+
+def test_unequal_shares_across_many_windows(everywhere):
+    def main():
+        rank, size = hvd.rank(), hvd.size()
+        base = np.arange(300_001 * size + 1, dtype=np.float64)
+        for prescale in (1, 0.5):
+            share = hvd.reducescatter(base + rank, op=hvd.Sum, prescale_factor=prescale)
+            total = (base * size + sum(range(size))) * prescale
+            np.testing.assert_array_equal(share, np.array_split(total, size)[rank])
+
+    everywhere(main)
