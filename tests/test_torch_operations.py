@@ -55,6 +55,18 @@ def test_bfloat16_rounds_as_torch_does(on_ranks):
     on_ranks(2, main)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [2, 3])
+def test_half_types_give_the_same_bits_in_short_and_long_tensors(on_ranks, size, dtype):
+    def main():
+        own = torch.arange(-(2**15), 2**15, dtype=torch.int16).roll(777 * hvd.rank()).view(dtype)
+        for op in (hvd.Sum, hvd.Average):
+            pieces = [hvd.allreduce_(piece.clone(), op=op) for piece in own.split(512)]
+            assert_same(hvd.allreduce_(own.clone(), op=op), torch.cat(pieces))
+
+    on_ranks(size, main)
+
+
 def test_forms_and_views(everywhere):
     def main():
         rank, size = hvd.rank(), hvd.size()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from hvrun._control.link import WAKE_SECONDS
 
 SEMAPHORE_BYTES = 128  # room for any sem_t, on a cache line of its own
-_SPINS = range(2000)  # under a millisecond
+_SPINS, _YIELDS = range(40), range(800)  # together, under a millisecond
 
 # Calls that never block keep the GIL, since getting it back can take milliseconds.
 _quick, _blocking = ctypes.PyDLL(None), ctypes.CDLL(None)
@@ -32,7 +32,7 @@ class Gate:
     ) -> None:
         semaphores = _semaphores(address, size)
         self._own, self._check = semaphores[index], check
-        self._spins = range(1) if crowded else _SPINS
+        self._spins, self._yields = (range(1), range(0)) if crowded else (_SPINS, _YIELDS)
         self._told = semaphores[0 if index else 1]
         self._followers = semaphores[1:]
         self.meet = self._lead if index == 0 and size > 2 else self._follow
@@ -52,6 +52,10 @@ class Gate:
     def _wait(self) -> None:
         own = self._own
         for _ in self._spins:
+            if not _try_wait(own):
+                return
+        for _ in self._yields:
+            _quick.sched_yield()  # the scheduler sometimes puts a peer on this very core
             if not _try_wait(own):
                 return
         while True:

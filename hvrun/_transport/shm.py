@@ -21,9 +21,7 @@ from hvrun._transport.windows import cut
 
 SLOT_BYTES = 1 << 20  # enough to hide Python's cost per step when it is cut into a slice per rank
 WINDOW_BYTES = 256 << 10  # for plain copies, whose source and target then stay in a core's cache
-_DIRECT_BYTES = (
-    256 << 10
-)  # of all ranks together; up to here a second wait costs more than it saves
+_DIRECT_BYTES = 256 << 10  # of all ranks together; up to here a second wait doesn't pay
 _NOTE_BYTES = 512  # of a slot, before a courier's array
 _LENGTH = struct.Struct("Q")
 

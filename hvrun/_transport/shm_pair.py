@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from hvrun._transport import windows
 from hvrun._transport.arithmetic import Array, DType, Reduction
-from hvrun._transport.base import Meeting
+from hvrun._transport.base import Courier, Meeting
 from hvrun._transport.shm import WINDOW_BYTES, SharedMemory
 from hvrun._transport.windows import cut
+
+_CARRIED_BYTES = 16 << 10  # beyond this, a swap saves more than its wait costs
 
 
 class SharedPair(SharedMemory):
@@ -19,6 +21,9 @@ class SharedPair(SharedMemory):
         super().__init__(meeting)
         self._buffers: dict[DType, list[Array]] = {}
         self._writable = self._index
+
+    def courier(self, like: Array, reduction: Reduction, longest: int) -> Courier | None:
+        return super().courier(like, reduction, longest) if like.nbytes <= _CARRIED_BYTES else None
 
     def allreduce(self, sources: list[Array], targets: list[Array], reduction: Reduction) -> None:
         dtype, first, swap = sources[0].dtype, self._index == 0, self._swap

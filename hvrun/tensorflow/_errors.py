@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -22,7 +22,7 @@ class UnknownError(tf.errors.UnknownError, PeerError):
 
 def translate(error: Exception) -> Exception:
     if isinstance(error, tf.errors.OpError):
-        return error
+        return cast(Exception, error)
     if isinstance(error, MismatchError | NotInitializedError | ScalarGatherError):
         cls = tf.errors.FailedPreconditionError
     elif isinstance(error, HorovodInternalError):

@@ -12,7 +12,7 @@ from hvrun._engine import derivatives
 from hvrun._engine.bridge import Bridge
 from hvrun._engine.derivatives import Builder
 from hvrun._transport import device_array
-from hvrun._transport.arithmetic import Array
+from hvrun._transport.arithmetic import BFLOAT16, Array
 from hvrun._transport.device_array import DeviceArray, to_array, to_tensor
 
 _P = ParamSpec("_P")
@@ -41,6 +41,8 @@ class _TorchBridge(Bridge[torch.Tensor]):
     def view(self, tensor: torch.Tensor) -> Array | None:
         try:
             if self.device(tensor) == "cpu" and tensor.is_contiguous():
+                if tensor.dtype is torch.bfloat16 and not tensor.requires_grad:
+                    return tensor.view(torch.int16).numpy().view(BFLOAT16)
                 return tensor.numpy()
         except (AttributeError, RuntimeError, TypeError):
             pass  # it needs a gradient, has a type or layout that NumPy lacks, or is no tensor
