@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 _ADAPTERS = {"deepspeed": "hvrun.torch._zero.engines"}
 """By library, the module whose `on_import` is given it."""
+_LARGE = {*_ADAPTERS, "keras", "tensorflow", "torch", "torch._dynamo"}
 
 
 def install() -> None:
@@ -21,16 +23,33 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _ADAPTERS or not (spec := PathFinder.find_spec(name, path)):
+        if name not in _LARGE:
             return None
-        loader: Any = spec.loader
-        if loader is None:  # a mere folder of that name
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # other hooks keep their say
+        if not (spec := next(filter(None, (f.find_spec(name, path, target) for f in later)), None)):
             return None
+        loader = spec.loader
+        if not isinstance(loader, SourceFileLoader):  # the only kind that is this module's alone
+            return spec
         execute = loader.exec_module
 
         def execute_and_adapt(module: ModuleType) -> None:
-            execute(module)
-            importlib.import_module(_ADAPTERS[name]).on_import(module)
+            with _without_collections():
+                execute(module)
+            if name in _ADAPTERS:
+                importlib.import_module(_ADAPTERS[name]).on_import(module)
 
-        loader.exec_module = execute_and_adapt
+        vars(loader)["exec_module"] = execute_and_adapt
         return spec
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A framework's import leaves next to no garbage, and looking for it takes a fifth longer."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
