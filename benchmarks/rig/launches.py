@@ -39,13 +39,17 @@ def with_torch_distributor() -> float:
     return _timed(lambda: TorchDistributor(2, local_mode=False, use_gpu=False).run(main))
 
 
-def bare_imports() -> float:
-    """Until two processes have imported torch. Their exit is not counted."""
+def bare_imports() -> tuple[float, float]:
+    """Return when two processes have imported torch, and when they have exited too.
+
+    A job ends only once its ranks have exited.
+    """
     start, argv = time.perf_counter(), [sys.executable, "-uc", "import torch; print()"]
     with subprocess.Popen(argv, stdout=-1) as one, subprocess.Popen(argv, stdout=-1) as other:
         if not (one.stdout.readline() and other.stdout.readline()):
             raise RuntimeError("torch can't be imported.")
-        return time.perf_counter() - start
+        imported = time.perf_counter()
+    return imported - start, time.perf_counter() - start
 
 
 def import_hvrun() -> float:

@@ -71,7 +71,9 @@ def launch(rounds: int) -> Samples:
     for _ in range(rounds):
         yield "import hvrun", "hvrun", launches.import_hvrun()
         yield "launch, local", "hvrun", launches.with_hvrun(-2)
-        yield "launch, local", "bare", launches.bare_imports()
+        imported, exited = launches.bare_imports()
+        yield "launch, local", "bare", exited
+        yield "launch, local", "bare without its exit", imported
 
 
 def spark(rounds: int) -> Samples:

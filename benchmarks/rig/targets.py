@@ -61,7 +61,8 @@ def everything() -> Iterator[Target]:
     yield Target(
         "Keras step", share, lambda t: _added(t, "hvrun") / _added(t, "Horovod"), 1 / 3, True
     )
-    yield _time("launch, local", "bare", 1.25)
+    for bare in ("bare", "bare without its exit"):
+        yield _time("launch, local", bare, 1.25)
     yield Target("import hvrun", "seconds", lambda t: t["hvrun"], 0.1, is_ceiling=True)
     yield _speed("launch, Spark", "TorchDistributor", 3)
     for network in NETWORKS:

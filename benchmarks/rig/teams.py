@@ -99,9 +99,8 @@ def two_hosts() -> Iterator[list[int]]:
         subprocess.run([*_inside(hosts[0]), *pair.split()], check=True)
         for host, address in zip(hosts, _ADDRESSES, strict=True):
             script = f"ip address add {address}/24 dev link; ip link set dev link up"
-            subprocess.run(
-                [*_inside(host), "sh", "-ec", f"{script}; ip link set lo up"], check=True
-            )
+            script += "; ip link set dev lo up"
+            subprocess.run([*_inside(host), "sh", "-ec", script], check=True)
         yield hosts
 
 
