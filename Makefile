@@ -1,6 +1,8 @@
 PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
+HOROVOD := .venv-horovod
+CONDA ?= micromamba
 # Few of the frameworks' modules are ever imported, and compiling them all takes minutes.
 PIP_OPTIONS := --quiet --no-compile
 
@@ -10,12 +12,13 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX ?= $(shell $(DEV)/bin/pip config list | grep -E 'index-url|find-links' >/dev/null \
 	|| echo --index-url https://download.pytorch.org/whl/cpu)
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test lint benchmark benchmark-rest clean
 
 demo: $(DEMO)/ready
 	TF_CPP_MIN_LOG_LEVEL=2 $(DEMO)/bin/python examples/train_keras.py --np -2 --epochs 5
 
 test: $(DEV)/ready
+	$(DEV)/bin/python tests/support/spark.py
 	$(DEV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 lint: $(DEV)/ready
@@ -24,19 +27,27 @@ lint: $(DEV)/ready
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
-benchmark: $(DEV)/ready
-	$(DEV)/bin/python benchmarks/allreduce.py
+benchmark: $(DEV)/ready $(HOROVOD)
+	$(DEV)/bin/python benchmarks/compare.py $(ARGS)
+
+benchmark-rest: $(DEV)/ready
+	$(DEV)/bin/python benchmarks/growth.py
 	$(DEV)/bin/python benchmarks/zero.py
 	$(DEV)/bin/python benchmarks/parquet.py
 	$(DEV)/bin/python benchmarks/recovery.py
 
 clean:
-	rm -rf $(DEMO) $(DEV) .tox build dist *.egg-info .*_cache .hypothesis
+	rm -rf $(DEMO) $(DEV) $(HOROVOD) .tox build dist *.egg-info .*_cache .hypothesis
 
 $(DEMO)/ready: setup.cfg
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install $(PIP_OPTIONS) --editable '.[tensorflow,examples]'
 	touch $@
+
+# The real one, for the benchmark. conda-forge has its only binary build.
+$(HOROVOD):
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge \
+		horovod=0.28.1 'pytorch=2.1.*=cpu*' 'tensorflow=2.15.*=cpu*' 'numpy<2'
 
 $(DEV)/bin/pip:
 	$(PYTHON) -m venv $(DEV)

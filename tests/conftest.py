@@ -1,4 +1,5 @@
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -13,12 +14,12 @@ from support.pool import Pool
 os.environ[leaks.MARK] = secrets.token_hex(8)
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
-os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")  # short-lived JVMs
+os.environ.setdefault("JAVA_TOOL_OPTIONS", spark.java_options())
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
     os.environ.pop(name, None)
 
-SECOND_LANE = ("cluster", "elastic", "examples", "keras", "mlflow", "restarts", "watching")
+TENSORFLOW_FILES = ("test_api", "test_keras", "test_tensorflow")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -46,7 +47,10 @@ def temporary_folder():
 
 
 @pytest.fixture(autouse=True)
-def leak_watch():
+def leak_watch(request, pools):
+    if "on_ranks" not in request.fixturenames:  # the tests that need pools come first
+        while pools:
+            pools.popitem()[1].close()
     watch = leaks.LeakWatch()
     yield watch
     watch.check()
@@ -87,10 +91,8 @@ def on_ranks(pools, temporary_folder, leak_watch):
 
 
 @pytest.fixture
-def room(pools, need):
-    """Tests that use this run last, when the other pools can go."""
-    for key in [key for key in pools if key != (2, None)]:
-        pools.pop(key).close()
+def room(need):
+    """Tests that use this run first, before there are many pools."""
     need(psutil.virtual_memory().available > 10 << 30, "This test needs 10 GiB of free memory.")
 
 
@@ -120,11 +122,16 @@ def everywhere(request, on_ranks):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Make two lanes for pytest-xdist, of about equal length, that need few pools in common."""
-    items.sort(key=lambda item: "room" in item.fixturenames)
+    """Give pytest-xdist two lanes that need few pools in common, and then the other files."""
+
+    def lane(item):
+        if "on_ranks" in item.fixturenames or "room" in item.fixturenames:
+            return "1-tensorflow" if item.path.stem.startswith(TENSORFLOW_FILES) else "0-core"
+        return item.name if item.path.stem == "test_examples" else item.path.stem
+
+    items.sort(key=lambda item: (min(lane(item), "2"), "room" not in item.fixturenames))
     for item in items:
-        second = item.path.stem.removeprefix("test_").startswith(SECOND_LANE)
-        item.add_marker(pytest.mark.xdist_group("keras" if second else "core"))
+        item.add_marker(pytest.mark.xdist_group(re.sub(r"\W", "-", lane(item))))
 
 
 def pytest_runtest_setup(item):
