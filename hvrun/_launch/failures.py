@@ -41,6 +41,10 @@ class Failure:
     """Whether a process, host or connection has gone, as against the user's code going wrong."""
 
     @classmethod
+    def of_loss(cls, rank: int, what: str, blame: Blame = Blame.DIED) -> Failure:
+        return cls(rank, blame, what, is_loss=True)
+
+    @classmethod
     def of_exception(cls, rank: int, raised: Raised, told_to: bool) -> Failure:
         """`told_to` says that the hub had made its operations fail."""
         blame = Blame.LOST_PEER if raised.by_peer else Blame.RAISED

@@ -8,9 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from hvrun._control.switchboard import Peer
 from hvrun._errors import RankError
-from hvrun._launch import banner, payload
+from hvrun._launch import payload
 from hvrun._launch.backends.base import Backend
 from hvrun._launch.failures import Blame, Failure
 from hvrun._launch.job import Job
@@ -30,16 +29,13 @@ class FixedSupervisor(Supervisor):
         self._backend = backend
         self._size = sum(backend.slots)
         self._hellos: dict[int, AgentHello] = {}
-        self._parts = []
         if isinstance(job.work, payload.Payload):
             deliver = functools.partial(backend.deliver, cleanup=cleanup)
             self._parts = payload.pack_parts(job.work, self._size, deliver)
 
     def _launch(self) -> None:
-        self._logs.expect(self._size)
-        if self._job.display.announce:
-            ranks = f"{self._size} rank{'s' * (self._size > 1)} {self._backend.description}"
-            banner.show(self._job, self._parts, ranks, self._logs.folder)
+        ranks = f"{self._size} rank{'s' * (self._size > 1)} {self._backend.description}"
+        self._announce(self._size, ranks)
         self._start_agents(self._backend, 0)
 
     def _arrive(self, hello: AgentHello) -> None:
@@ -52,8 +48,7 @@ class FixedSupervisor(Supervisor):
         for rank, host in enumerate(self._plan.hosts):
             self._enrol(rank, host)
         for agent in agents:
-            for order in filter(None, [self._plan.start(agent), self._plan.watch(agent)]):
-                self._board.send(Peer("agent", agent.index), order)
+            self._tell_agent(agent.index, self._plan.start(agent), self._plan.watch(agent))
 
     def _advance(self) -> None:
         absent = set(range(len(self._backend.slots))) - self._hellos.keys()
@@ -80,11 +75,11 @@ class FixedSupervisor(Supervisor):
         for rank in self._plan.ranks_of(index):
             self._exited.add(rank)
             self._audience.ledger.end(rank, "lost")
-            self._fail(Failure(rank, Blame.DIED, what, is_loss=True))
+            self._fail(Failure.of_loss(rank, what))
 
     def _miss_host(self, index: int, message: Unreachable) -> None:
         what = f"can't reach the host {message.neighbour} at {message.address}: {message.reason}."
-        self._fail(Failure(self._plan.ranks_of(index)[0], Blame.LOST_PEER, what, is_loss=True))
+        self._fail(Failure.of_loss(self._plan.ranks_of(index)[0], what, Blame.LOST_PEER))
 
     def _definitions(self, number: int) -> list[Any]:
         return self._parts[number].definitions

@@ -13,7 +13,7 @@ from hvrun._control.hub import Hub
 from hvrun._control.messages import Log, Pulse, RankHello
 from hvrun._control.switchboard import Disconnected, Peer, Switchboard
 from hvrun._errors import RankError
-from hvrun._launch import logs, payload
+from hvrun._launch import banner, logs, payload
 from hvrun._launch.backends.base import Backend
 from hvrun._launch.failures import Blame, Failure, root_cause
 from hvrun._launch.job import Command, Job
@@ -55,6 +55,7 @@ class Supervisor(abc.ABC):
         self._cleanup = cleanup
         self._audience = job.audience
         self._runs_command = isinstance(job.work, Command)
+        self._parts: list[payload.Payload] = []
         self._board = Switchboard(self._greet)
         self._began = self._last_tick = time.monotonic()
         self._deadline = math.inf
@@ -110,6 +111,18 @@ class Supervisor(abc.ABC):
     @abc.abstractmethod
     def _stop_backends(self) -> None: ...
 
+    def _announce(self, size: int, ranks: str) -> None:
+        self._logs.expect(size)
+        if self._job.display.announce:
+            banner.show(self._job, self._parts, ranks, self._logs.folder)
+
+    def _tell_agent(self, index: int, *orders: object | None) -> None:
+        for order in filter(None, orders):
+            self._board.send(Peer("agent", index), order)
+
+    def _tell_rank(self, number: int, message: object) -> None:
+        self._board.send(Peer("rank", number), message)
+
     def _start_agents(self, backend: Backend, first_index: int) -> None:
         backend.start(self._board.ticket(backend.hosts, backend.listen_host).numbered(first_index))
 
@@ -124,7 +137,7 @@ class Supervisor(abc.ABC):
         self._hub = Hub(
             len(ranks),
             self._job.settings,
-            lambda rank, message: self._board.send(Peer("rank", ranks[rank]), message),
+            lambda rank, message: self._tell_rank(ranks[rank], message),
             logs.warn,
         )
         if not self.started:
@@ -169,14 +182,13 @@ class Supervisor(abc.ABC):
             case RankHello():
                 self._hub.greet(self._rank_of[number])
             case Returned(pickle):
-                self._board.send(Peer("rank", number), Dismiss())
+                self._tell_rank(number, Dismiss())
                 self._finish(number, pickle)
             case Raised():
                 self._audience.ledger.end(number, "raised")
                 self._fail(Failure.of_exception(number, message, self._was_aborted(number)))
             case Disconnected() if not self._runs_command:  # if it has died, its agent says how
-                what = "lost its link to the driver."
-                self._fail(Failure(number, Blame.LOST_PEER, what, is_loss=True))
+                self._fail(Failure.of_loss(number, "lost its link to the driver.", Blame.LOST_PEER))
             case _:
                 self._hub.handle(self._rank_of[number], message)
 
@@ -252,7 +264,7 @@ class Supervisor(abc.ABC):
     def _stop_agents(self) -> None:
         """Have them end every process, and take in the last of the output."""
         for index in self._silence:
-            self._board.send(Peer("agent", index), Stop())
+            self._tell_agent(index, Stop())
         waiting = set(filter(self._is_heard, self._silence))
         deadline = time.monotonic() + _STOP_SECONDS
         while waiting and time.monotonic() < deadline:

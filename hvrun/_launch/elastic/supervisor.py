@@ -19,16 +19,16 @@ from typing import Any
 from hvrun._control.messages import Broken, Change, Faulted, Rejoin, Seat, Synced
 from hvrun._control.switchboard import Disconnected, Peer
 from hvrun._errors import RankError
-from hvrun._launch import banner, logs, payload
+from hvrun._launch import logs, payload
 from hvrun._launch.elastic.supply import Supply, Worker
-from hvrun._launch.failures import Blame, Failure
+from hvrun._launch.elastic.waiting import SlotWait
+from hvrun._launch.failures import Failure
 from hvrun._launch.job import Job
 from hvrun._launch.plan import Plan
 from hvrun._launch.protocol import AgentHello, Finished, Raised, Returned, Stop, Unreachable
 from hvrun._launch.supervisor import Supervisor
 
 _FRUITLESS_RESETS = 10
-_NOTICE_SECONDS = 3.0
 _LAGGARD_SECONDS = 60.0
 _NOT_RECOVERING = "Other ranks had left `elastic.run`, or never entered it."
 
@@ -41,7 +41,6 @@ class ElasticSupervisor(Supervisor):
         job = dataclasses.replace(job, variables=job.variables | {"HOROVOD_ELASTIC": "1"})
         super().__init__(job, job_logs, cleanup)
         self._supply, self._limits = supply, supply.limits
-        self._parts = []
         if isinstance(job.work, payload.Payload):
             self._parts = payload.pack_parts(job.work, 1, lambda *_: NotImplemented)
         self._numbers = itertools.count()
@@ -52,16 +51,12 @@ class ElasticSupervisor(Supervisor):
         self._loss: Failure | None = None  # that ended this formation
         self._broken = self._announced = self._has_committed = False
         self._resets = self._fruitless = 0
-        self._short_since: float | None = None
-        self._told_of_shortage = False
-        self._setback = ""  # the last failure of a newcomer
+        self._slot_wait = SlotWait()
         self._retiring: list[threading.Thread] = []
 
     def _launch(self) -> None:
-        self._logs.expect(self._limits.first)
-        if self._job.display.announce:
-            ranks = f"an elastic job of {self._limits.first} ranks {self._supply.description}"
-            banner.show(self._job, self._parts, ranks, self._logs.folder)
+        first = self._limits.first
+        self._announce(first, f"an elastic job of {first} ranks {self._supply.description}")
         self._advance()
 
     def _arrive(self, hello: AgentHello) -> None:
@@ -107,7 +102,7 @@ class ElasticSupervisor(Supervisor):
         return ready if urgent or overdue or ready == newcomers else []
 
     def _open_hub(self) -> None:
-        self._short_since, self._told_of_shortage, self._setback = None, False, ""
+        self._slot_wait = SlotWait()
         super()._open_hub()
 
     def _check_backends(self) -> None:
@@ -118,7 +113,7 @@ class ElasticSupervisor(Supervisor):
             except RankError as error:
                 if not self.started:
                     raise
-                self._fail(Failure(worker.number, Blame.DIED, f"was lost: {error}", is_loss=True))
+                self._fail(Failure.of_loss(worker.number, f"was lost: {error}"))
 
     def _found(self, workers: list[Worker]) -> None:
         present = [worker for worker in workers if worker.hello]
@@ -161,9 +156,8 @@ class ElasticSupervisor(Supervisor):
         for worker, seat in zip(self._members, seats, strict=True):
             worker.waiting = 0.0
             seat = dataclasses.replace(seat, must_sync=must_sync)
-            self._tell(worker, plan.welcome(seat.rank, self._resets, seat))
-            if watch := plan.watch(plan.agents[seat.rank]):
-                self._board.send(Peer("agent", worker.number), watch)
+            self._tell_rank(worker.number, plan.welcome(seat.rank, self._resets, seat))
+            self._tell_agent(worker.number, plan.watch(plan.agents[seat.rank]))
         logs.warn(f"The job goes on with {len(workers)} rank{'s' * (len(workers) > 1)}.")
 
     def _seat(self, workers: list[Worker]) -> tuple[Plan, list[Worker], list[Seat]]:
@@ -195,22 +189,13 @@ class ElasticSupervisor(Supervisor):
             variables = {number: start.variables[rank] | seat.variables}
             commands = {number: start.commands[rank]} if start.commands else {}
             start = dataclasses.replace(start, variables=variables, commands=commands)
-            for order in filter(None, [start, plan.watch(agent)]):
-                self._board.send(Peer("agent", number), order)
+            self._tell_agent(number, start, plan.watch(agent))
         return by_rank
 
     def _wait_for_slots(self, present: int, needed: int, patience: float) -> str:
         """Return why waiting is of no use, once that is so."""
-        now, lack = time.monotonic(), f"The job needs {needed} ranks, and has {present}"
-        self._short_since = self._short_since or now
-        if not self._supply.can_grow() and len(self._workers) < needed:
-            return f"{lack}, with no more slots to come."
-        if now - self._short_since > patience:
-            return f"{lack} after waiting {patience:g} s.{self._setback}"
-        if now - self._short_since > _NOTICE_SECONDS and not self._told_of_shortage:
-            self._told_of_shortage = True
-            logs.warn(f"{lack}. It waits for up to {patience:g} s.")
-        return ""
+        can_come = self._supply.can_grow() or len(self._workers) >= needed
+        return self._slot_wait.check(present, needed, patience, can_come)
 
     def _handle_agent(self, index: int, message: object) -> None:
         if index in self._workers or isinstance(message, AgentHello):
@@ -246,7 +231,7 @@ class ElasticSupervisor(Supervisor):
             if self._loss:
                 self._give_up(_NOT_RECOVERING)
         else:
-            self._fail(Failure(number, Blame.DIED, "ended before it had joined.", is_loss=True))
+            self._fail(Failure.of_loss(number, "ended before it had joined."))
 
     def _fail(self, failure: Failure, settle: float | None = None) -> None:
         worker = self._workers[failure.rank]
@@ -264,7 +249,7 @@ class ElasticSupervisor(Supervisor):
         self._retire(worker)
         self._supply.lose(worker, whole_host=is_member)
         if not is_member:
-            self._setback = f"\nThe last newcomer, {headline}"
+            self._slot_wait.setback = headline
             return
         staying = set(self._members) - self._supply.surplus(self._members)
         if len(staying) < self._limits.fewest or not any(other.has_state for other in staying):
@@ -290,7 +275,7 @@ class ElasticSupervisor(Supervisor):
     def _lose_agent(self, index: int, what: str) -> None:
         worker = self._workers[index]
         what = f"{what}\n{worker.backend.output(0)}".strip()
-        self._fail(Failure(index, Blame.DIED, what, is_loss=True))
+        self._fail(Failure.of_loss(index, what))
 
     def _miss_host(self, index: int, message: Unreachable) -> None:
         own, other = self._hosts[index], message.neighbour
@@ -301,7 +286,7 @@ class ElasticSupervisor(Supervisor):
         ours_goes = any(map(self._is_heard, theirs)) and min(ours) > min(theirs)
         what = f"was lost: {own} can't reach {other}: {message.reason}."
         for number in ours if ours_goes else theirs:
-            self._fail(Failure(number, Blame.DIED, what, is_loss=True))
+            self._fail(Failure.of_loss(number, what))
 
     def _retire(self, worker: Worker) -> None:
         del self._workers[worker.number]
@@ -312,7 +297,7 @@ class ElasticSupervisor(Supervisor):
 
     def _send_away(self, index: int) -> None:
         self._silence.pop(index, None)
-        self._board.send(Peer("agent", index), Stop())
+        self._tell_agent(index, Stop())
 
     def _stop_in_background(self, worker: Worker) -> None:
         thread = threading.Thread(target=worker.backend.stop, name="hvrun-retiring", daemon=True)
@@ -326,12 +311,9 @@ class ElasticSupervisor(Supervisor):
         for thread in self._retiring:
             thread.join()
 
-    def _tell(self, worker: Worker, message: object) -> None:
-        self._board.send(Peer("rank", worker.number), message)
-
     def _tell_members(self, message: object) -> None:
         for worker in self._members:
-            self._tell(worker, message)
+            self._tell_rank(worker.number, message)
 
     def _greet(self, number: int) -> list[object]:
         plan, seat = self._greetings[number]
