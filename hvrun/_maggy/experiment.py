@@ -101,7 +101,9 @@ def _count_workers() -> int:
     if "SPARK_CONNECT_MODE_ENABLED" in os.environ:
         raise ValueError("Spark Connect doesn't tell how many slots it has. Set HVRUN_MAGGY_NP.")
     if spark:
-        in_process = re.fullmatch(r"local(\[.*\])?", spark.master)
+        from hvrun._launch.backends import spark_session
+
+        in_process = spark_session.is_in_process(spark.master)
         return 0 if in_process else int(spark.getConf().get("spark.executor.instances", "0"))
     import torch
 

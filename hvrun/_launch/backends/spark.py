@@ -31,7 +31,7 @@ class SparkBackend(TaskBackend):
         if not str(spark.master).startswith("local"):
             self.hosts = (conf.get("spark.driver.host", "").strip("[]"),)
             self._bound = conf.get("spark.driver.bindAddress", "").strip("[]")
-        if spark_session.is_in_process(spark) and "gpu" in spark.resources:
+        if spark_session.is_in_process(spark.master) and "gpu" in spark.resources:
             self.driver_gpus = spark.resources["gpu"].addresses
         prefix = "spark.executorEnv."
         self.variables = {

@@ -28,7 +28,7 @@ class ConnectBackend(TaskBackend):
         super().__init__([per_task] * tasks, settings.spark_timeout, python)
         self._spark: Any = SparkSession.active()
         master = spark_session.setting("spark.master")
-        in_process = master.partition("[")[0] == "local"
+        in_process = spark_session.is_in_process(master)
         dynamic = not in_process and spark_session.is_on("spark.dynamicAllocation.enabled")
         self.optional, self._barrier = optional, not (optional or dynamic)
         self.description = f"in a Spark {'barrier ' * self._barrier}job, through Spark Connect"

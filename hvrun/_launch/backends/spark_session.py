@@ -65,7 +65,7 @@ def refuse_under_ssl() -> None:
 
 def allocates_dynamically(spark: SparkContext) -> bool:
     enabled = spark.getConf().get("spark.dynamicAllocation.enabled", "false")
-    return enabled.strip().lower() == "true" and not is_in_process(spark)
+    return enabled.strip().lower() == "true" and not is_in_process(spark.master)
 
 
 def claim_size(spark: SparkContext, ranks: int, timeout: float) -> int:
@@ -81,7 +81,7 @@ def claim_size(spark: SparkContext, ranks: int, timeout: float) -> int:
         now = time.monotonic()
         # The executors of a new application register one by one.
         young = time.time() - spark.startTime / 1000 < _YOUNG_APPLICATION_SECONDS
-        growing = young and now - changed < _SETTLE_SECONDS and not is_in_process(spark)
+        growing = young and now - changed < _SETTLE_SECONDS and not is_in_process(spark.master)
         if (slots and not growing) or now - began > timeout:
             break
         if not announced and now - began > _SETTLE_SECONDS:
@@ -100,8 +100,8 @@ def claim_size(spark: SparkContext, ranks: int, timeout: float) -> int:
     return ranks or slots
 
 
-def is_in_process(spark: SparkContext) -> bool:
-    return re.fullmatch(r"local(\[.*\])?", spark.master or "") is not None
+def is_in_process(master: str | None) -> bool:
+    return re.fullmatch(r"local(\[.*\])?", master or "") is not None
 
 
 def count_all(timeout: float) -> int:
