@@ -52,7 +52,13 @@ def _serve(
     hub = Hub(size, settings, lambda rank, message: board.send(Peer("rank", rank), message), _warn)
     stations: dict[int, network.Station] = {}
     gone: set[int] = set()
-    while len(gone) < size if len(stations) == size else not gone and _is_alive(founder):
+
+    def is_needed() -> bool:
+        if len(stations) == size:
+            return len(gone) < size
+        return not gone and _is_alive(founder)  # or the job can never be complete
+
+    while is_needed():
         hub.tick()
         if not (event := board.receive(_TICK_SECONDS)):
             continue

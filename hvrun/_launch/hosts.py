@@ -25,20 +25,6 @@ class Host(NamedTuple):
     slots: int
 
 
-def parse_list(text: str) -> list[Host]:
-    entries = filter(None, map(str.strip, text.split(",")))
-    return [_parse(entry, _LISTED, "The host", "name:slots") for entry in entries]
-
-
-def read_file(path: str | os.PathLike[str]) -> list[Host]:
-    lines = Path(path).read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    return [
-        _parse(entry, _FILED, f"{os.fspath(path)}, line {number}:", "name slots=K")
-        for number, line in enumerate(lines, 1)
-        if (entry := line.partition("#")[0].strip())
-    ]
-
-
 def discover(script: str, slots: int | None, stop: threading.Event | None = None) -> list[Host]:
     """Run a shell command that prints `name:slots` on each line, or with `slots` just the name."""
     deadline = time.monotonic() + _SCRIPT_SECONDS
@@ -73,9 +59,9 @@ def choose(
     if sum(source is not None for source in (listed, file, script)) > 1:
         raise ValueError("Give only one of a host list, a host file and a discovery script.")
     if listed is not None:
-        return parse_list(listed)
+        return _parse_list(listed)
     if file is not None:
-        return read_file(file)
+        return _read_file(file)
     return [Host("localhost", ranks)] if script is None else discover(script, slots)
 
 
@@ -102,6 +88,20 @@ def merged(hosts: Iterable[Host]) -> Counter[str]:
     for host in hosts:
         slots[spellings.setdefault(host.name.lower(), host.name)] += host.slots
     return slots
+
+
+def _parse_list(text: str) -> list[Host]:
+    entries = filter(None, map(str.strip, text.split(",")))
+    return [_parse(entry, _LISTED, "The host", "name:slots") for entry in entries]
+
+
+def _read_file(path: str | os.PathLike[str]) -> list[Host]:
+    lines = Path(path).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    return [
+        _parse(entry, _FILED, f"{os.fspath(path)}, line {number}:", "name slots=K")
+        for number, line in enumerate(lines, 1)
+        if (entry := line.partition("#")[0].strip())
+    ]
 
 
 def _parse(entry: str, pattern: re.Pattern[str], where: str, form: str) -> Host:

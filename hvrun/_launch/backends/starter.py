@@ -19,7 +19,6 @@ class Starter:
     def __init__(
         self, argv: Sequence[str], stdin: bytes = b"", env: Mapping[str, str] | None = None
     ) -> None:
-        self.program = argv[0]
         # Unlike pipes, files in memory need nobody to feed or drain them.
         self._output = open(os.memfd_create("output"), "w+b")  # noqa: SIM115
         with open(os.memfd_create("input"), "w+b") as file:
