@@ -56,9 +56,10 @@ def read(zero: object) -> Config:
     return config
 
 
-def read_setting(text: str) -> Config:
+def read_setting(text: str) -> Config | None:
+    """Return None for stage 0, which is no ZeRO."""
     if text.isdigit():
-        return read(int(text))
+        return read(int(text)) if int(text) else None
     return read(json.loads(text) if text.startswith("{") else text)
 
 

@@ -44,6 +44,12 @@ def test_every_flag_of_horovod_is_known():
     assert set(FLAGS) <= set(re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", run("--help").stdout))
 
 
+def test_zero_0_turns_off_the_stage_that_the_environment_names():
+    inherited = os.environ | {"HVRUN_ZERO": "2"}
+    [variables] = environments("-np", 1, "--zero", 0, env=inherited)
+    assert variables["HVRUN_ZERO"] == "0"
+
+
 def test_flags_become_variables_and_idle_ones_get_a_line_each(tmp_path):
     used = {
         "--elastic-timeout 7": {"ELASTIC_TIMEOUT": "7"},
