@@ -35,6 +35,15 @@ def test_a_failure_lists_what_was_tried():
         Ticket(("127.0.0.2", "127.0.0.3"), 0, b"").connect()
 
 
+def test_a_failure_without_a_text_is_named_by_its_type(monkeypatch):
+    def hang_up(address, secret):
+        raise EOFError
+
+    monkeypatch.setattr("hvrun._control.ticket.connect", hang_up)
+    with pytest.raises(ConnectionError, match=r"port 0: EOFError$"):
+        Ticket((LOOPBACK.address,), 0, b"").connect()
+
+
 @pytest.mark.parametrize(
     ("addresses", "shown", "own"),
     [

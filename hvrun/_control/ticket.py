@@ -38,7 +38,7 @@ class Ticket:
                 return connect((host, self.port), self.secret)
             # Something else may listen at that address, as seen from here.
             except (AuthenticationError, AssertionError, EOFError, OSError) as error:
-                tried.append(f"  {host}, port {self.port}: {error or type(error).__name__}")
+                tried.append(f"  {host}, port {self.port}: {str(error) or type(error).__name__}")
         raise ConnectionError(
             "\n".join([f"{socket.gethostname()} can't reach the driver. It tried:", *tried])
         )
