@@ -289,3 +289,19 @@ def test_an_old_install_can_shadow_the_aliases_on_the_driver_only(tmp_path):
     main = "lambda: __import__('horovod').__version__"
     code = f"import hvrun; print(hvrun.HorovodRunner(np=-1).run({main}))"
     assert python("-c", code, env=environment).stdout.endswith("0.28.1\n")
+
+
+def test_a_missing_framework_is_reported_as_such_beside_an_old_import_hook():
+    def main():
+        class OldFinder:
+            def find_module(self, name, path=None):
+                return None
+
+        sys.meta_path.append(OldFinder())
+        sys.path.clear()
+        try:
+            import keras  # noqa: F401
+        except ModuleNotFoundError as error:
+            return error.name
+
+    assert HorovodRunner(np=-1).run(main) == "keras"

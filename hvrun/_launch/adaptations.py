@@ -26,7 +26,9 @@ class _Finder:
         if name not in _LARGE:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # other hooks keep their say
-        if not (spec := next(filter(None, (f.find_spec(name, path, target) for f in later)), None)):
+        # Before Python 3.12 a finder may have only `find_module`, as that of an old six does.
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        if not (spec := next(filter(None, specs), None)):
             return None
         loader = spec.loader
         if not isinstance(loader, SourceFileLoader):  # the only kind that is this module's alone
