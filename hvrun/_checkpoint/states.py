@@ -56,7 +56,7 @@ def reducers(stem: Path) -> dict[type, Any]:
 
 
 def _torch() -> Any:
-    return importlib.import_module("hvrun.torch._keeper")
+    return importlib.import_module("hvrun.torch._serialization")
 
 
 def _map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +12,6 @@ from torch import nn
 
 from hvrun._checkpoint import sharded
 from hvrun._checkpoint.keepers import MODEL, OPTIMIZER, Keeper, is_stateful
-from hvrun._transport.arithmetic import Array
 from hvrun.torch._state import load_exactly
 from hvrun.torch._zero.module_state import ModuleState
 
@@ -121,26 +119,6 @@ def keeper_for(target: Any, objects: Mapping[str, Any]) -> Keeper | None:
     return _Stateful(target) if is_stateful(target) else None
 
 
-def write_file(state: Any, path: Path) -> None:
-    try:
-        with path.open("wb") as file:  # given a path, torch doesn't say that the disk is full
-            torch.save(state, file)
-        torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (AttributeError, TypeError, pickle.PickleError) as error:
-        raise TypeError(
-            f"The state of `{path.stem}` holds something that could not be loaded safely. "
-            f"Keep it to tensors, arrays, numbers, strings, lists and dicts.\n{error}"
-        ) from error
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):  # torch then fails to end its archive
-            raise error.__context__ from None
-        raise
-
-
-def read_file(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True)
-
-
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
     is_engine = any(cls.__name__ == "DeepSpeedEngine" for cls in type(module).__mro__)
     is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
@@ -157,26 +135,3 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[
     if hasattr(state, "_metadata"):
         vars(renamed)["_metadata"] = _renamed(state._metadata, rename)
     return renamed
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    unusual = tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor.requires_grad
-    if unusual or tensor.layout is not torch.strided or not tensor.numel():
-        return tensor.__reduce_ex__(2)
-    place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    return _tensor_on, (tensor.untyped_storage(), tensor.dtype, place)
-
-
-def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    return _storage_on, (torch.empty(0, dtype=torch.uint8).set_(storage).numpy(),)
-
-
-def _tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, place: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype).set_(storage, *place)
-
-
-def _storage_on(array: Array) -> torch.UntypedStorage:
-    return torch.from_numpy(array).untyped_storage()
-
-
-REDUCERS = {torch.Tensor: _reduce_tensor, torch.UntypedStorage: _reduce_storage}
