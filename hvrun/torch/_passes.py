@@ -1,4 +1,4 @@
-"""Call a function when the running `backward()` ends."""
+"""Call a function when `backward()` has added to a gradient, or when it ends."""
 
 from __future__ import annotations
 
@@ -9,8 +9,19 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 _T = TypeVar("_T")
+
+
+def after_accumulating(
+    parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]
+) -> RemovableHandle:
+    # A frozen parameter takes no hook, but keeps one for when it thaws.
+    trainable = parameter.requires_grad
+    handle: RemovableHandle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(trainable)
+    return handle
 
 
 class PassEnd(Generic[_T]):

@@ -20,6 +20,7 @@ from hvrun._engine.gradients import Gradient
 from hvrun._transport.arithmetic import Reduction, Sum
 from hvrun.torch import _sparse
 from hvrun.torch._bridge import bridge
+from hvrun.torch._passes import after_accumulating
 
 _slots = WeakIdKeyDictionary()
 
@@ -58,11 +59,7 @@ class Slot:
         self._seen_version = 0
         self._viewed: Callable[[], object] = lambda: None
         self._context: Any = None
-        # A frozen parameter takes no hook, but keeps one for when it thaws.
-        trainable = parameter.requires_grad
-        parameter.requires_grad_(True)
-        parameter.register_post_accumulate_grad_hook(torch.compiler.disable(self._accumulated))
-        parameter.requires_grad_(trainable)
+        after_accumulating(parameter, torch.compiler.disable(self._accumulated))
 
     @property
     def is_alive(self) -> bool:

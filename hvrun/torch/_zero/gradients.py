@@ -10,6 +10,7 @@ import torch
 
 from hvrun._engine import runtime
 from hvrun._engine.notices import warn_once
+from hvrun.torch._passes import after_accumulating
 from hvrun.torch._zero import pieces
 from hvrun.torch._zero.placeholder import ShardedGradient
 from hvrun.torch._zero.precision import ToScale
@@ -43,9 +44,7 @@ class Gradients:
         for parameter in parameters:
             hook = functools.partial(self._take, len(self.parameters))
             self.parameters.append(parameter)
-            trainable = parameter.requires_grad
-            self._hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))
-            parameter.requires_grad_(trainable)
+            self._hooks.append(after_accumulating(parameter, hook))
 
     def stop(self) -> None:
         for hook in self._hooks:

@@ -12,13 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 from hvrun._zero_config import Config
 
+_HALF_TYPES = {"fp16": torch.half, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
+
 
 def dtype_of(config: Config) -> torch.dtype:
-    for key, dtype in {
-        "fp16": torch.half,
-        "bf16": torch.bfloat16,
-        "bfloat16": torch.bfloat16,
-    }.items():
+    for key, dtype in _HALF_TYPES.items():
         if config.get(key, {}).get("enabled"):
             return dtype
     return torch.float32
