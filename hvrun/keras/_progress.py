@@ -1,4 +1,4 @@
-"""What the optimizers, tapes and callbacks of one process need to know of each other."""
+"""What the optimizers, tapes and callbacks of one process know of its running calls of `fit`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
-from hvrun._engine import runtime
 from hvrun._engine.group import Group
 
 
@@ -42,24 +41,5 @@ class Fit:
         self.updaters.clear()
 
 
-@dataclasses.dataclass
-class Ledger:
-    """The state that ends at `shutdown`."""
-
-    reduced: set[Hashable] = dataclasses.field(default_factory=set)
-    """The variables whose latest gradients have been reduced, and not yet applied."""
-    local: set[Hashable] = dataclasses.field(default_factory=set)
-    """Likewise, those whose gradients a tape has kept local."""
-    tape_steps: int = 0
-
-
 fits: list[Fit] = []
 """The innermost is last, since a callback may fit another model."""
-
-
-def ledger() -> Ledger:
-    shared = runtime.current().shared
-    if Ledger not in shared:
-        shared[Ledger] = Ledger()
-    found: Ledger = shared[Ledger]
-    return found

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import enum
 import functools
-import re
-import zlib
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,18 +10,19 @@ import numpy as np
 
 from hvrun._elastic.job import is_elastic
 from hvrun._engine import options, replicas, runtime
-from hvrun._engine.collective import flat_bytes
 from hvrun._engine.compression import NoneCompressor
 from hvrun._engine.gradients import Gradient
 from hvrun._engine.group import Group
 from hvrun._engine.notices import warn_once
 from hvrun._engine.process_sets import ProcessSet, group_of
 from hvrun._errors import MismatchError
-from hvrun._transport.arithmetic import Array, Average, Max, Reduction, Sum
+from hvrun._transport.arithmetic import Array, Average, Sum
 from hvrun.keras._backend import Backend, Part, Parts
 from hvrun.keras._exchange import Outcome, exchange
+from hvrun.keras._ledger import ledger, settle
 from hvrun.keras._library import library_of
-from hvrun.keras._progress import fits, ledger
+from hvrun.keras._pairing import Pairing, keys_of, name_of
+from hvrun.keras._progress import fits
 from hvrun.keras._variables import as_list, identity, model_weights
 
 _ALIGNMENT = 64
@@ -39,14 +36,6 @@ _STATIC_NONE = (
     "In a tf.function, a gradient that is None on one rank must be None on all. Replace it by "
     "zeros, or run eagerly."
 )
-
-
-class Pairing(enum.IntEnum):
-    """How one rank's gradients are matched with another's, from the strictest way on."""
-
-    NAMES = 0
-    STEMS = 1  # Keras numbers its names, so a rank that has built one more model has others
-    POSITIONS = 2
 
 
 class _Call(NamedTuple):
@@ -139,7 +128,7 @@ class Reducer:
                 "Sparse gradients need op=Average, op=Sum or sparse_as_dense."
             )
         call = _Call(
-            names=tuple(map(_name, variables)),
+            names=tuple(map(name_of, variables)),
             identities=[identity(v) if hasattr(v, "assign") else None for v in variables],
             shapes=[variable.shape for variable in variables],
             vouched={i for i, g in enumerate(own) if applying and backend.is_reduced(g)},
@@ -187,8 +176,10 @@ class Reducer:
         if call.applying and call.local and call.local <= book.local:
             book.local -= call.local
             divisor = 1
-        settled = _settled(group, call, parts, note) if call.applying else set()
-        if not call.applying:
+        if call.applying:
+            settled = settle(group, call.identities, call.vouched, parts, note)
+        else:
+            settled = set()
             book.reduced.update(call.identities)
             book.local.update(call.local)
         if fits:
@@ -213,7 +204,7 @@ class Reducer:
         """Try each way of pairing. A mismatch comes on every rank, before any data has moved."""
         first: MismatchError | None = None
         for pairing in list(Pairing)[self._pairing :]:
-            names = _keys(call.names, pairing)
+            names = keys_of(call.names, pairing)
             keys = {names[i]: i for i in todo}
             try:
                 outcome = self._exchange(group, call, parts, keys, note)
@@ -253,49 +244,6 @@ def _covers_fitted_model(call: _Call) -> bool:
     """If so, names that differ only in their numbers can't be those of different layers."""
     listed = {*call.identities, *call.local}
     return bool(fits) and all(identity(w) in listed for w in fits[-1].model.trainable_weights)
-
-
-def _settled(group: Group, call: _Call, parts: Parts, note: str) -> set[int]:
-    """Return the positions of the gradients that must not be reduced again."""
-    book = ledger()
-    local = {i for i, key in enumerate(call.identities) if key in book.local}
-    claimed = {i for i, key in enumerate(call.identities) if key in book.reduced} | call.vouched
-    book.reduced.difference_update(call.identities)
-    book.local.difference_update(call.identities)
-    if not (claimed := claimed - local):
-        return local
-    # These need not be the gradients that the tape returned. If they are, all ranks have the same.
-    digest = _digest([part.values for i in sorted(claimed) if (part := parts[i])])
-    extremes = replicas.extremes(digest)
-    outcome = exchange(
-        group, lambda: {"digest": Gradient(np.array(extremes, np.int64), Reduction(Max))}, note=note
-    )
-    return local | claimed if replicas.all_equal(outcome.gradients["digest"].values) else local
-
-
-def _digest(arrays: list[Array]) -> int:
-    """Sum the bits, at the speed of memory; a checksum of them would cost more than reducing."""
-    sums = [flat_bytes(a).view(f"u{min(a.itemsize, 8)}").sum(dtype=np.uint64) for a in arrays]
-    return zlib.crc32(np.array(sums, np.uint64).tobytes())
-
-
-def _name(source: Any) -> str:
-    if not hasattr(source, "assign"):
-        return "tensor"
-    return str(getattr(source, "path", None) or source.name)
-
-
-@functools.lru_cache(maxsize=64)
-def _keys(names: tuple[str, ...], pairing: Pairing) -> list[str]:
-    if pairing is Pairing.POSITIONS:
-        return [f"number {i + 1}" for i in range(len(names))]
-    seen: Counter[str] = Counter()
-    keys = []
-    for name in names:
-        key = re.sub(r"_\d+\b", "", name) if pairing is Pairing.STEMS else name
-        seen[key] += 1
-        keys.append(key if seen[key] == 1 else f"{key} ({seen[key]})")
-    return keys
 
 
 def _empty_like(array: Array) -> Array:

@@ -13,8 +13,9 @@ from hvrun._engine.process_sets import group_of
 from hvrun._transport.arithmetic import Array
 from hvrun.keras._accumulator import Accumulator
 from hvrun.keras._backend import Parts
+from hvrun.keras._ledger import ledger
 from hvrun.keras._library import is_keras_3
-from hvrun.keras._progress import fits, ledger
+from hvrun.keras._progress import fits
 from hvrun.keras._reducer import Reducer
 from hvrun.keras._variables import build, identity, innermost, learning_rate_home
 

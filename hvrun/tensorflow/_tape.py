@@ -11,7 +11,8 @@ from tensorflow.python.eager.record import could_possibly_record
 from hvrun._engine import options
 from hvrun._engine.process_sets import ProcessSet, global_process_set
 from hvrun._transport.arithmetic import Average
-from hvrun.keras._reducer import Pairing, Reducer
+from hvrun.keras._pairing import Pairing
+from hvrun.keras._reducer import Reducer
 from hvrun.tensorflow import _collectives, _host
 from hvrun.tensorflow._backend import backend
 from hvrun.tensorflow._compression import Compression
