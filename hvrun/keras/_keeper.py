@@ -41,11 +41,7 @@ class _Optimizer(Keeper):
 
     def state(self) -> Any:
         """Note which weights it trains, so that a new optimizer can be built for the same ones."""
-        places = {
-            identity(weight): (name, index)
-            for name, model in self._models.items()
-            for index, weight in enumerate(model_weights(model))
-        }
+        places = {identity(weight): place for place, weight in self._weights().items()}
         trained = [places.get(key) for key in trained_identities(self.target)]
         return {
             "weights": trained if is_built(self.target) else None,
@@ -62,12 +58,15 @@ class _Optimizer(Keeper):
         for variable, array in zip(variables, state["variables"], strict=True):
             self._backend.assign(variable, array)
 
-    def _weights_at(self, places: list[tuple[str, int] | None]) -> list[Any]:
-        weights = {
+    def _weights(self) -> dict[tuple[str, int], Any]:
+        return {
             (name, index): weight
             for name, model in self._models.items()
             for index, weight in enumerate(model_weights(model))
         }
+
+    def _weights_at(self, places: list[tuple[str, int] | None]) -> list[Any]:
+        weights = self._weights()
         if not all(place in weights for place in places):
             raise ValueError(
                 "the optimizer is not built yet. Save and restore it in the same call as its "

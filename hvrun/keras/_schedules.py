@@ -73,7 +73,8 @@ class LearningRateScheduleCallback(Callback):
         self.current_epoch, self._epoch_is_new = epoch, True
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        epoch, end = self._epoch(), math.inf if self.end_epoch is None else self.end_epoch
+        epoch = _overall(self.current_epoch)
+        end = math.inf if self.end_epoch is None else self.end_epoch
         is_first, self._epoch_is_new = self._epoch_is_new, False  # a resumed epoch has no batch 0
         if not self.start_epoch <= epoch < end:
             return
@@ -85,9 +86,6 @@ class LearningRateScheduleCallback(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
             logs["lr"] = self._rate()
-
-    def _epoch(self) -> int:
-        return self.current_epoch + (fits[-1].earlier_epochs if fits else 0)
 
     def _rate(self) -> float:
         return float(self.model.optimizer.learning_rate.numpy())
@@ -135,6 +133,11 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         super().on_epoch_end(epoch, logs)
-        epoch += fits[-1].earlier_epochs if fits else 0
+        epoch = _overall(epoch)
         if self.verbose and epoch == self._last_epoch and basics.rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
+
+
+def _overall(epoch: int) -> int:
+    """Add the epochs from before the ranks changed, where Keras doesn't count them."""
+    return epoch + (fits[-1].earlier_epochs if fits else 0)
