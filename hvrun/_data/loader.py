@@ -81,18 +81,14 @@ class ParquetLoader:
             self._rows._choose(columns)
 
     @property
-    def batch_size(self) -> int:
-        return self._recipe.batch_size
-
-    @property
     def rows(self) -> int:
         """How many rows an epoch gives this rank."""
         rows = len(self._rows)
-        return rows - rows % self.batch_size if self._recipe.drop_last else rows
+        return rows - rows % self._recipe.batch_size if self._recipe.drop_last else rows
 
     @property
     def is_petastorm(self) -> bool:
-        return self._rows.is_petastorm
+        return self._rows._is_petastorm
 
     @property
     def epoch(self) -> int:
@@ -100,7 +96,7 @@ class ParquetLoader:
         return self._position.epoch
 
     def __len__(self) -> int:
-        return -(-self.rows // self.batch_size)
+        return -(-self.rows // self._recipe.batch_size)
 
     def __iter__(self) -> Generator[Any, None, None]:
         return self._iterate(self._recipe.tensors, whole=False)

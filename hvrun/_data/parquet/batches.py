@@ -44,7 +44,7 @@ def make_batches(rows: ParquetRows, recipe: Recipe, epoch: int, first: int) -> B
     tables = order.in_whole_batches(tables, recipe.batch_size, recipe.drop_last)
     batches = _cut(ahead(_convert(tables, columns), recipe.prefetch), recipe)
     # Handing a batch to another thread costs more than merely slicing it.
-    is_work = recipe.transform or recipe.batch_transform or rows.is_petastorm
+    is_work = recipe.transform or recipe.batch_transform or rows._is_petastorm
     return ahead(batches, recipe.prefetch) if is_work else batches
 
 

@@ -25,7 +25,7 @@ class ParquetRows:
         """`groups` stands for all ranks' row groups, where the catalog has only this one's."""
         groups = groups or [file.groups for file in catalog.files]
         self._arrangement = f"{zlib.crc32(repr(groups).encode()):08x}"
-        self.is_petastorm = catalog.is_petastorm
+        self._is_petastorm = catalog.is_petastorm
         self._columns = catalog.columns
         self._pieces = scan.select(scan.pieces_of(catalog.files), rows.start, rows.stop)
         self._length = len(rows)

@@ -43,9 +43,8 @@ def scan(pieces: Sequence[Piece], columns: dict[str, Column], step: int) -> Tabl
     """Yield the rows in order, at most `step` at a time."""
     schema = pa.schema([column.field for column in columns.values()])
     traced = any(column.codec and column.codec.is_encoded for column in columns.values())
-    footers: dict[
-        int, Any
-    ] = {}  # a shuffle comes back to the same files, and they are slow to parse
+    # A shuffle comes back to the same files, and their footers are slow to parse.
+    footers: dict[int, Any] = {}
     for key, group in itertools.groupby(pieces, lambda piece: id(piece.file)):
         own = list(group)
         file = own[0].file
