@@ -1,12 +1,15 @@
 """A call that is made again and again takes a short cut, which must change only its speed."""
 
 import random
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import hvrun.numpy as hvd
+from hvrun import HorovodRunner
 
 pytestmark = pytest.mark.contract
 LENGTHS = [1, 4096, 4097, 65_537, 262_145]  # of float32, on both sides of what travels with a name
@@ -96,5 +99,55 @@ def test_unequal_shares_across_many_windows(everywhere):
             share = hvd.reducescatter(base + rank, op=hvd.Sum, prescale_factor=prescale)
             total = (base * size + sum(range(size))) * prescale
             np.testing.assert_array_equal(share, np.array_split(total, size)[rank])
+
+    everywhere(main)
+
+
+def test_an_unnamed_call_keeps_its_number_when_another_thread_follows_it(on_ranks):
+    def main():
+        def call(value):
+            sums.append(hvd.allreduce(np.full(1, value), op=hvd.Sum)[0])
+
+        hvd.barrier()
+        if hvd.rank() == 1:
+            time.sleep(1)
+            handles = [hvd.allreduce_async(np.full(1, value), op=hvd.Sum) for value in (1, 100)]
+            return [hvd.synchronize(handle)[0] for handle in handles]
+        sums = []
+        (second := threading.Timer(0.5, call, [100])).start()
+        call(1)
+        second.join()
+        return sorted(sums)
+
+    assert on_ranks(2, main) == [[2, 200]] * 2
+
+
+def test_after_an_interrupt_at_any_point_the_next_call_ends():
+    def main():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        moments, array, refused = random.Random(0), np.ones(4), 0
+        for _ in range(300):
+            hvd.init()
+            try:
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-4, 4e-4))
+                while True:
+                    hvd.allreduce_(array)
+            except KeyboardInterrupt:
+                try:
+                    hvd.barrier()
+                except hvd.HorovodInternalError:
+                    refused += 1
+            hvd.shutdown()
+        return refused
+
+    assert HorovodRunner(np=-1).run(main) > 0
+
+
+def test_a_tensor_that_is_listed_twice_is_reduced_once(everywhere):
+    def main():
+        for length in LENGTHS:
+            array = np.ones(length, np.float32)
+            hvd.grouped_allreduce_([array, array[:]], op=hvd.Sum)
+            assert (array == hvd.size()).all()
 
     everywhere(main)

@@ -37,9 +37,9 @@ def allreduce(
     """Reduce one host array. A small one travels along with the message, and takes one wait."""
     key = (name, source.dtype, source.shape, reduction)
     express = group.expresses.get(key) or _keep(group, key, _OneArray, name, source, reduction)
-    if not (express and group.hurry(express, source, target)):
+    if (taken := group.hurry(express, source, target) if express else "") is not None:
         usual = Allreduce(group, name, [source], reduction, in_place=True)
-        usual.targets = [target]
+        usual.name, usual.targets = taken, [target]
         usual.run()
 
 
@@ -56,7 +56,7 @@ def gradients(group: Group, name: str, own: dict[str, Gradient], remark: Any, no
     if not express:
         return False
     express.note = note
-    return group.hurry(express, marshal.dumps(remark, 2), work)
+    return group.hurry(express, marshal.dumps(remark, 2), work) is None
 
 
 def _keep(group: Group, key: Hashable, cls: Callable[..., Express], *args: Any) -> Express | None:

@@ -7,6 +7,7 @@ thread that waits for a result drives the rounds itself; a background thread doe
 
 from __future__ import annotations
 
+import copy
 import marshal
 import threading
 import time
@@ -55,7 +56,6 @@ class Group:
         self.joins = 0
         self.activity = 0
         self.has_broadcast = False
-        self.last: Express | Trace = Trace(0.0, "")  # the last call that was completed
         self.pending: dict[str, Collective] = {}
         self.waiters: dict[int, Collective] = {}  # by thread
         self.submitters: set[int] = set()
@@ -65,6 +65,7 @@ class Group:
         It is given their particulars, and may run collectives."""
         self.transport: Transport | None = None
         self.expresses: dict[Any, Express] = {}
+        self._last: Trace | tuple[Express, str, float] = Trace(0.0, "")
         self._link = link
         self._generation = link.generation if link else 0
         self._settings = settings
@@ -80,6 +81,15 @@ class Group:
         self._idle = False  # whether the background thread waits to be woken
         self._pause = 0.0
         self.progressed = 0.0
+
+    @property
+    def last(self) -> Trace:
+        """The last call that was completed."""
+        if isinstance(last := self._last, Trace):
+            return last
+        express = copy.copy(last[0])  # which may be serving a later call
+        express.name, express.created = last[1:]
+        return express.trace()
 
     def index_of_root(self, rank: int) -> int:
         if rank not in self.ranks:
@@ -99,7 +109,7 @@ class Group:
         with self._lock:
             if self._failure:
                 raise self._failure()
-            name = collective.name = self._name(collective)
+            name = collective.name = collective.name or self._name(collective)
             if name in self.pending:
                 raise ValueError(
                     f"Duplicate name: {collective.label} is still pending on this rank. "
@@ -120,39 +130,41 @@ class Group:
                 self._idle = False
                 self._changed.notify_all()
 
-    def hurry(self, express: Express, *args: Any) -> bool:
-        """Give it a round of its own, if all is quiet here. Return whether it has been done."""
-        thread = threading.get_ident()
-        with self._lock:
-            if self.pending or self._driving or self._failure or self._timeline.is_open:
-                return False
-            if self._link and self._link.forked:
-                return False
-            self._driving = thread
-            name = express.name = self._name(express)
-            began = self.progressed = express.created = time.monotonic()
-            self.pending[name] = self.waiters[thread] = express
-            self.submitters.add(thread)
-            self.activity += 1
-        try:
+    def hurry(self, express: Express, *args: Any) -> str | None:
+        """Give it a round of its own, if all is quiet here, and return None if that has done it.
+
+        Otherwise return the name that it has been given, if any, which the usual call must keep.
+        """
+        if self._link and self._link.forked:
+            return ""
+        thread, began = threading.get_ident(), 0.0
+        try:  # from the start, as an interrupt may come at any point
+            with self._lock:
+                if self.pending or self._driving or self._failure or self._timeline.is_open:
+                    return ""
+                began = self.progressed = express.created = time.monotonic()
+                self._driving = thread
+                name = express.name = self._name(express)
+                self.pending[name] = self.waiters[thread] = express
+                self.submitters.add(thread)
+                self.activity += 1
             messages = express.run_quietly(express.attempt, *args)
-            del self.pending[name]
+            self.pending.pop(name, None)
             if messages is None:
                 self.rounds += 1
-                self.last = express
-                return True
-            with self._lock:  # the usual call takes this number, unless another thread's has
-                if name == f"{express.kind}.noname.{self._unnamed[express.kind]}":
-                    self._unnamed[express.kind] -= express.given_name is None
+                self._last = express, name, began
+                return None
             express.run_quietly(self._settle, [marshal.loads(message) for message in messages])
-            return False
+            return name
         except BaseException as error:
-            self._break(error)
+            if began:
+                self._break(error)
             raise
         finally:
-            self._stop_driving()
-            del self.waiters[thread]
-            progress.waited += time.monotonic() - began
+            if began:
+                self._stop_driving()
+                self.waiters.pop(thread, None)
+                progress.waited += time.monotonic() - began
 
     def wait(self, collective: Collective, unless_wanted: bool = False) -> None:
         """With `unless_wanted`, leave it pending once a peer needs something else of this rank."""
@@ -160,6 +172,8 @@ class Group:
         outer, self.waiters[thread] = self.waiters.get(thread), collective
         began = time.monotonic()
         try:
+            if self._driving == thread:  # it would wait for itself
+                self._break(PeerError("A collective was interrupted on this rank by a signal."))
             while not collective.done:
                 with self._lock:
                     while self._driving and not collective.done:
@@ -318,9 +332,9 @@ class Group:
                 collective.result = outcome
         with self._lock:
             for collective, _ in outcomes:
-                del self.pending[collective.name]
+                self.pending.pop(collective.name, None)
                 collective.done = True
-            self.last = collective.trace()
+            self._last = collective.trace()
             self.activity += 1
             self.progressed = time.monotonic()
             self.has_broadcast |= collective.kind == "broadcast"
@@ -334,7 +348,7 @@ class Group:
             collective.done = True
         self.pending.clear()
         self._unsent.clear()
-        self.last = Trace(self.last.created, self.last.label)  # an Express holds the transport
+        self._last = self.last  # an Express holds the transport
         self.expresses.clear()
         self.transport = None
         self._changed.notify_all()

@@ -102,6 +102,8 @@ class Allreduce(Collective):
         self.reduction = reduction
         self.sources = arrays
         self.targets = arrays if in_place else [np.empty_like(array) for array in arrays]
+        if in_place and len(arrays) > 1:
+            self.sources = _with_repeats_copied(arrays)
 
     @classmethod
     def describe(cls, terms: Any) -> str:
@@ -111,6 +113,16 @@ class Allreduce(Collective):
     def stand_in(cls, group: Group, terms: Any, device: str) -> Collective:
         zeros = [staging.zeros(s, arithmetic.named_dtype(name), device) for name, s in terms[0]]
         return cls(group, None, zeros, Reduction(*terms[1:]), in_place=True)
+
+
+def _with_repeats_copied(arrays: list[Array]) -> list[Array]:
+    """A tensor that is listed twice, as tied weights are, must not be reduced twice over."""
+    seen, sources = set(), []
+    for array in arrays:
+        place = array.ctypes.data if isinstance(array, np.ndarray) else array.address
+        sources.append(np.copy(array) if place in seen else array)
+        seen.add(place)
+    return sources
 
 
 class Reducescatter(Collective):

@@ -68,6 +68,10 @@ class DeviceArray:
         else:
             self._ready, self._origin = base._ready, base._origin
 
+    @property
+    def address(self) -> int:
+        return self._tensor.data_ptr()
+
     def use(self) -> torch.Tensor:
         """Return the tensor, for the current stream. Call `touch` after writing to it."""
         self._stream().wait_event(self._ready)

@@ -100,6 +100,8 @@ def vote(group: Group, choice: Vote, note: str) -> Tally | None:
 
 
 def _finish_earlier_vote(group: Group, unless_wanted: bool) -> bool:
-    if earlier := group.pending.get(f"{Gradients.kind}.{_NAME}"):
-        group.wait(earlier, unless_wanted)
-    return earlier is None or earlier.done
+    earlier = group.pending.get(f"{Gradients.kind}.{_NAME}")
+    if not isinstance(earlier, Gradients):  # another thread's express call can't be waited for
+        return True
+    group.wait(earlier, unless_wanted)
+    return earlier.done
