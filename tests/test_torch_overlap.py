@@ -24,9 +24,16 @@ def assert_buckets_change_nothing(on_hosts, main):
     torch.testing.assert_close(with_buckets, without, atol=1e-12, rtol=0)
 
 
-@pytest.mark.parametrize("threshold", ["16", "0"])
-def test_buckets_complete_before_the_pass_ends(on_hosts, tmp_path, threshold):
+@pytest.mark.parametrize(("threshold", "earlier"), [("0", 0), ("16", 0), ("16", 1), ("16", 4)])
+def test_buckets_complete_before_the_pass_ends(on_hosts, tmp_path, threshold, earlier):
+    """The job may have trained so many other tensors before, with buckets of their own or none."""
+
     def main():
+        if others := [torch.ones(8, requires_grad=True) for _ in range(earlier)]:
+            optimizer = hvd.DistributedOptimizer(optim.SGD(others, 0.1))
+            for _ in range(5):
+                sum(others).sum().backward()
+                optimizer.step()
         model = network()
         optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
         steps(model, optimizer, [hvd.rank()], range(2))

@@ -33,10 +33,15 @@ class Overlap:
         self.joins = group.joins
         self._group = group
         self._most_bytes = most_bytes
-        self._plans_left = _MOST_PLANS if most_bytes else 0
         self._plan: Plan = []
         self._bucket_of: dict[str, int] = {}
+        self.reconsider()
         self._begin()
+
+    def reconsider(self) -> None:
+        """There are new parameters, which may be all that is trained from now on."""
+        self._plans_left = _MOST_PLANS if self._most_bytes else 0
+        self._outdated = bool(self._plan)
 
     @property
     def is_off(self) -> bool:
@@ -70,7 +75,7 @@ class Overlap:
                 bucket.note = note
             done = [bucket for _, bucket in sorted(self._started.items()) if bucket.wait()]
             stale = any(not self._is_current(key, slots) for b in done for key in b.gradients)
-            return done, stale, self._propose()
+            return done, stale or self._outdated, self._propose()
         finally:
             self._begin()
 
@@ -79,7 +84,7 @@ class Overlap:
         proposal = next(filter(None, proposals), [])
         if stale or proposal:
             self._plans_left = max(0, self._plans_left - bool(proposal))
-            self._plan = proposal
+            self._plan, self._outdated = proposal, False
             self._bucket_of = {key: n for n, keys in enumerate(proposal) for key in keys}
             self._begin()
 

@@ -67,6 +67,7 @@ class Pool:
                 key = f"{name} (in optimizer {self._names[name]})"
             self._names[key] = 1
             self._keys[slot], self._slots[key] = key, slot
+            self._current_overlap().reconsider()
         return self._keys[slot]
 
     def count_step(self) -> None:
