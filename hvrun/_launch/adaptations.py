@@ -7,8 +7,9 @@ import gc
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any, cast
 
 _ADAPTERS = {"deepspeed": "hvrun.torch._zero.engines"}
 """By library, the module whose `on_import` is given it."""
@@ -28,21 +29,27 @@ class _Finder:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # other hooks keep their say
         # Before Python 3.12 a finder may have only `find_module`, as that of an old six does.
         specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
-        if not (spec := next(filter(None, specs), None)):
-            return None
-        loader = spec.loader
-        if not isinstance(loader, SourceFileLoader):  # the only kind that is this module's alone
-            return spec
-        execute = loader.exec_module
-
-        def execute_and_adapt(module: ModuleType) -> None:
-            with _without_collections():
-                execute(module)
-            if name in _ADAPTERS:
-                importlib.import_module(_ADAPTERS[name]).on_import(module)
-
-        vars(loader)["exec_module"] = execute_and_adapt
+        if (spec := next(filter(None, specs), None)) and spec.loader:
+            spec.loader = cast(Any, _Loader(spec))
         return spec
+
+
+class _Loader:
+    """Stands in for a module's own loader, until the module runs."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        with _without_collections():
+            self._loader.exec_module(module)
+        if adapter := _ADAPTERS.get(self._spec.name):
+            importlib.import_module(adapter).on_import(module)
 
 
 @contextlib.contextmanager
