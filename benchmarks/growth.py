@@ -7,7 +7,6 @@ no public counter, so this counts inside hvrun.
 import argparse
 import contextlib
 import io
-import resource
 import statistics
 import tempfile
 import time
@@ -92,9 +91,9 @@ def run(ranks: int, main: Callable[..., list[float]], **kwargs: int) -> list[flo
 
 
 def row_of_ranks(ranks: int) -> list[float]:
-    began, cpu = time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_utime
+    began, cpu = time.time(), time.process_time()
     started, private, share, _, step_cpu, *traffic = run(ranks, among_ranks)
-    cpu = resource.getrusage(resource.RUSAGE_SELF).ru_utime - cpu
+    cpu = time.process_time() - cpu
     return [started - began, cpu, private / 2**20, share / 2**20, step_cpu * 1e3, *traffic]
 
 

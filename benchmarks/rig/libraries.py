@@ -1,6 +1,7 @@
 """The same five operations in each library, through its public API and with default settings.
 
-Allreduce and broadcast are in place. The others return a new tensor, as Horovod's API has it.
+Allreduce and broadcast are in place. For the others, Horovod's API returns a new tensor, while Gloo
+and MPICH fill one that is used again.
 """
 
 import functools
@@ -49,13 +50,8 @@ class Gloo:
             "alltoall": (dist.all_to_all_single, length),
             "reducescatter": (dist.reduce_scatter_single, length // self.size),
         }[operation]
-
-        def call() -> torch.Tensor:
-            output = tensor.new_empty(length)
-            function(output, tensor)
-            return output
-
-        return call
+        output = tensor.new_empty(length)
+        return lambda: function(output, tensor) or output
 
 
 class Mpich:
@@ -86,13 +82,8 @@ class Mpich:
             "alltoall": (world.Alltoall, len(array)),
             "reducescatter": (world.Reduce_scatter_block, len(array) // self.size),
         }[operation]
-
-        def call() -> np.ndarray:
-            output = np.empty(length, array.dtype)
-            function(array, output)
-            return output
-
-        return call
+        output = np.empty(length, array.dtype)
+        return lambda: function(array, output) or output
 
 
 class Bare(Mpich):

@@ -19,7 +19,7 @@ def tables(results: Mapping[str, Timings]) -> str:
 
 
 def chart(results: Mapping[str, Timings], path: Path) -> None:
-    """Draw each peer's time over hvrun's. Of a step, that is the time that the library adds."""
+    """Draw each peer's time over hvrun's."""
     from matplotlib.figure import Figure
 
     shown = {
@@ -45,9 +45,9 @@ def chart(results: Mapping[str, Timings], path: Path) -> None:
 
 
 def _ratio(timings: Timings, peer: str) -> float:
-    """A peer's step is taken as hvrun's plain one plus what the peer adds to its own."""
+    """Horovod needs older frameworks: its step counts as hvrun's plain one plus what it adds."""
     theirs = timings[peer]
-    if peer + ALONE in timings:
+    if peer == "Horovod" and peer + ALONE in timings:
         theirs = theirs - timings[peer + ALONE] + timings["hvrun" + ALONE]
     return float(np.median(theirs / timings["hvrun"]))
 
@@ -55,8 +55,12 @@ def _ratio(timings: Timings, peer: str) -> float:
 def _times(results: Mapping[str, Timings]) -> Iterator[str]:
     yield "| Work | Median times |\n|---|---|"
     for work, timings in results.items():
-        cells = (f"{name} {_duration(np.median(each))}" for name, each in timings.items())
+        cells = (f"{name} {_duration(np.median(each))}" for name, each in _sorted(timings))
         yield f"| {work} | {', '.join(cells)} |"
+
+
+def _sorted(timings: Timings) -> list[tuple[str, np.ndarray]]:
+    return sorted(timings.items(), key=lambda item: (not item[0].startswith("hvrun"), item[0]))
 
 
 def _verdicts(results: Mapping[str, Timings]) -> Iterator[str]:

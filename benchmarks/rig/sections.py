@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import random
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 
@@ -28,6 +29,7 @@ OTHERS = {
 }
 NETWORKS = {"dense network": 100, "transformer": 2, "ResNet-18": 2}  # with the steps in a block
 ALONE = " alone"
+_order = random.Random(0)
 
 
 def sized(work: str, nbytes: int) -> str:
@@ -111,17 +113,21 @@ def _teams(start: Callable[[str], Team], *names: str) -> Iterator[dict[str, Team
         yield {name: cleanup.enter_context(start(name)) for name in names}
 
 
+def _in_turn(running: Mapping[str, Team]) -> list[tuple[str, Team]]:
+    return _order.sample(list(running.items()), len(running))
+
+
 def _collective(
     running: Mapping[str, Team], work: str, operation: str, dtype: str, nbytes: int
 ) -> Samples:
     calls = max(3, min(100, 32 * MIB // nbytes))
-    for name, team in running.items():
+    for name, team in _in_turn(running):
         seconds = team.ask("collectives", "one", operation, dtype, nbytes, calls)
         yield sized(work, nbytes), name, max(seconds)
 
 
 def _steps(running: Mapping[str, Team], work: str, module: str, *args: object) -> Samples:
-    for name, team in running.items():
+    for name, team in _in_turn(running):
         alone, together = np.max(team.ask(module, "steps", *args), axis=0)
         yield work, name + ALONE, alone
         yield work, name, together

@@ -37,7 +37,7 @@ def _efficiency(work: str, goal: float) -> Target:
 
 
 def _added(timings: Timings, name: str) -> np.ndarray:
-    return timings[name] - timings[name + ALONE]
+    return np.maximum(timings[name] - timings[name + ALONE], 1e-9)
 
 
 def everything() -> Iterator[Target]:

@@ -37,6 +37,7 @@ def steps(name: str, network: str, digits: str, count: int) -> tuple[float, floa
     for expected, found in zip(model.parameters(), together.parameters()):  # noqa: B905
         torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=1e-5)
 
+    _step(*ways[1], own[0])  # in which DDP makes its buckets anew, and hvrun plans its own
     seconds: list[list[float]] = [[], []]
     for block in range(_BLOCKS):
         for way, record in zip(ways, seconds):  # noqa: B905
