@@ -36,6 +36,21 @@ def wheel(tmp_path_factory):
     return next(source.glob("dist/*.whl"))
 
 
+def fresh_environment(folder):
+    """Its packages are linked in from this environment, so that the tests need no index."""
+    venv.create(home := folder / "venv", symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
+    for distribution in map(importlib.metadata.distribution, ["numpy", "cloudpickle"]):
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            (packages / top).symlink_to(distribution.locate_file(top))
+    return home / "bin" / "python", packages
+
+
+def pip(python, *arguments):
+    command = [sys.executable, "-m", "pip", "--python", python, *arguments]
+    subprocess.run(command, env={"PATH": ""}, check=True)
+
+
 def test_the_wheel_is_pure_and_overwrites_no_other_packages_files(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
@@ -52,17 +67,42 @@ def test_the_wheel_is_pure_and_overwrites_no_other_packages_files(wheel):
     ]
 
 
+@pytest.mark.parametrize(
+    ("code", "missing", "extra"),
+    [
+        ("import horovod.torch", "torch", "torch"),
+        ("import horovod.tensorflow", "tensorflow", "tensorflow"),
+        ("import horovod.tensorflow.keras", "tensorflow", "tensorflow"),
+        ("import horovod.keras", "keras", "tensorflow"),
+        ("os.environ['TF_USE_LEGACY_KERAS'] = '1'; import horovod.keras", "tf_keras", "tf-keras"),
+        ("hvrun.HorovodRunner(np=2).run(print)", "pyspark", "spark"),
+        ("hvrun.HorovodRunner(np=-2, transport='mpi').run(print)", "mpi4py", "mpi"),
+        ("hvrun.Checkpoints('memory://run').restore()", "fsspec", "data"),
+        ("hvrun.shard('rows.parquet')", "pyarrow", "data"),
+    ],
+)
+def test_a_missing_extra_is_named(code, missing, extra):
+    script = f"import hvrun, os, sys; sys.modules[{missing!r}] = None; {code}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert f"pip install 'hvrun[{extra}]'" in done.stderr.splitlines()[-1]
+    assert extra in importlib.metadata.metadata("hvrun").get_all("Provides-Extra")
+
+
+def test_uninstalling_leaves_nothing_and_spares_a_real_horovod(wheel, tmp_path):
+    python, packages = fresh_environment(tmp_path)
+    (packages / "horovod").mkdir()
+    (packages / "horovod" / "__init__.py").write_text("print('the real one')")
+    before = set(tmp_path.rglob("*"))
+    pip(python, "install", "--no-index", "--no-deps", wheel)
+    code = "import horovod, sparkdl, hvrun"
+    assert subprocess.check_output([python, "-Bc", code], cwd=tmp_path) == b"the real one\n"
+    pip(python, "uninstall", "--yes", "hvrun")
+    assert set(tmp_path.rglob("*")) == before
+
+
 @pytest.mark.parametrize("torch_first", [False, True])
 def test_a_fresh_environment_with_torch_added_before_or_after(wheel, tmp_path, torch_first):
-    """Other packages are linked in from this environment, so that the test needs no index."""
-    venv.create(home := tmp_path / "venv", symlinks=True)
-    python = home / "bin" / "python"
-    packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-
-    def link(*names):
-        for distribution in map(importlib.metadata.distribution, names):
-            for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-                (packages / top).symlink_to(distribution.locate_file(top))
+    python, packages = fresh_environment(tmp_path)
 
     def add_torch():
         (packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
@@ -77,19 +117,9 @@ def test_a_fresh_environment_with_torch_added_before_or_after(wheel, tmp_path, t
         assert total == "2", done.stderr
         assert all(Path(file).is_relative_to(packages) for file in (driver_side, rank_side))
 
-    link("numpy", "cloudpickle")
     if torch_first:
         add_torch()
-    install = [
-        "--python",
-        python,
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--ignore-installed",
-        wheel,
-    ]
-    subprocess.run([sys.executable, "-m", "pip", *install], env={"PATH": ""}, check=True)
+    pip(python, "install", "--no-index", "--no-deps", "--ignore-installed", wheel)
     if not torch_first:
         check(job("import hvrun.numpy as hvd", "1"))
         assert b"pip install 'hvrun[torch]'" in job("import hvrun.numpy as hvd", "1", "gloo").stderr

@@ -9,6 +9,8 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, Protocol
 
+from hvrun._extras import require
+
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
@@ -65,12 +67,7 @@ class _Local:
 
 class _Remote:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        try:
-            import fsspec
-        except ImportError as error:
-            raise ImportError(
-                f"Checkpoints at a URL, such as {url}, need fsspec: pip install 'hvrun[data]'"
-            ) from error
+        fsspec = require("fsspec", f"A checkpoint at a URL, such as {url},")
         self._files, self._root = fsspec.core.url_to_fs(url, **options)
 
     def names(self, folder: str) -> list[str]:

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hvrun._data.packages import require
 from hvrun._data.placeholder import resolve
 from hvrun._data.position import Position
+from hvrun._extras import require
 
 if TYPE_CHECKING:
     from hvrun._data.parquet.rows import ParquetRows

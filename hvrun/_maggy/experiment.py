@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hvrun._control import host
+from hvrun._extras import require
 from hvrun._launch import logs
 from hvrun._maggy import config as configs
 from hvrun._maggy import worker
@@ -105,6 +106,6 @@ def _count_workers() -> int:
 
         in_process = spark_session.is_in_process(spark.master)
         return 0 if in_process else int(spark.getConf().get("spark.executor.instances", "0"))
-    import torch
+    torch = require("torch", "Maggy")
 
     return -(torch.cuda.device_count() or min(_CPU_WORKERS, host.cores()))

@@ -6,9 +6,11 @@ import importlib
 import os
 from typing import Any
 
+from hvrun._extras import require
+
 _LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
 
-keras: Any = importlib.import_module("tf_keras" if _LEGACY else "keras")
+keras: Any = require("tf_keras" if _LEGACY else "keras", "horovod.keras")
 """Supplies the base classes. Optimizers and models of the other Keras are accepted too."""
 
 

@@ -1,5 +1,9 @@
 """Horovod's API for TensorFlow."""
 
+from hvrun import _extras
+
+_extras.require("tensorflow", "horovod.tensorflow")
+
 from hvrun._engine.common import *
 from hvrun.tensorflow import _threads, elastic
 from hvrun.tensorflow._compression import Compression

@@ -1,5 +1,9 @@
 """Horovod's API for PyTorch."""
 
+from hvrun import _extras
+
+_extras.require("torch", "horovod.torch")
+
 from hvrun._engine import handles as _handles
 from hvrun._engine import objects as _objects
 from hvrun._engine import operations as _shared

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-from hvrun._data.packages import require
+from hvrun._extras import require
 from hvrun._urls import locate
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):[/:]", re.I)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import inspect
 import logging
 import os
@@ -16,6 +15,7 @@ import torch
 
 from hvrun._engine import runtime
 from hvrun._engine.notices import warn_once
+from hvrun._extras import require
 from hvrun._zero_config import Config
 from hvrun.torch import _default_group
 
@@ -23,11 +23,8 @@ _M_MMAP_THRESHOLD = -3
 _MMAP_BYTES = 1 << 20
 
 
-def load() -> ModuleType:
-    try:
-        return importlib.import_module("deepspeed")
-    except ImportError as error:
-        raise ImportError("This needs DeepSpeed. Run `pip install 'hvrun[zero]'`.") from error
+def load() -> Any:
+    return require("deepspeed", "ZeRO")
 
 
 def prepare(deepspeed: ModuleType) -> None:
