@@ -203,6 +203,14 @@ def test_weighted_mean_of_structures_ignores_a_rank_with_no_rows(on_ranks):
         hvrun.weighted_mean(1, -1)
 
 
+def test_a_placeholder_hides_no_column():
+    import pandas
+
+    names = ["common", "parts_for", "used_directly"]
+    frame = hvrun.shard(pandas.DataFrame({name: [name] for name in names}))
+    assert [getattr(frame, name)[0] for name in names] == names
+
+
 def test_lists_need_no_package_and_parquet_names_the_extra():
     code = """
 import sys, hvrun

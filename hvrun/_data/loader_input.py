@@ -16,7 +16,7 @@ from hvrun._data.spark_frames import FrameSource
 def shard_once(source: Any, exact: bool, options: Mapping[str, Any] | None, wanted: bool) -> Any:
     """Return ParquetRows, or a placeholder for them."""
     held = source._source if isinstance(source, Placeholder) else source
-    if not wanted and (is_spark_frame(source) or held is not source):
+    if not wanted and (is_spark_frame(source) or isinstance(source, Placeholder | ParquetRows)):
         raise ValueError("shard=False needs a path or URL, or a list of them.")
     if isinstance(held, ParquetRows | ParquetSource | FrameSource):
         is_exact = source._share.exact if isinstance(source, ParquetRows) else source._exact

@@ -18,7 +18,7 @@ def resolve(value: Any) -> Any:
 
 def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
     def forwarded(*args: Any) -> Any:
-        PerRank.used_directly |= function not in (len, bool)
+        PerRank._used_directly |= function not in (len, bool)
         return function(*map(resolve, args))
 
     return forwarded
@@ -34,9 +34,9 @@ class Placeholder(PerRank):
     def __init__(self, source: Source, exact: bool) -> None:
         self._source = source
         self._exact = exact
-        self.common = source.common
+        self._common = source.common
 
-    def parts_for(self, size: int, deliver: Deliver) -> Iterable[object]:
+    def _parts_for(self, size: int, deliver: Deliver) -> Iterable[object]:
         return self._source.parts_to_send(all_shares(size, self._exact), deliver)
 
     @functools.cached_property
@@ -53,7 +53,7 @@ class Placeholder(PerRank):
         # Notebooks and libraries probe for private names, which must not start a Spark job.
         if name.startswith("_"):
             raise AttributeError(name)
-        PerRank.used_directly = True
+        PerRank._used_directly = True
         return getattr(self._whole, name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -67,7 +67,7 @@ class Placeholder(PerRank):
             is_plain = type(value) in (list, tuple)
             return type(value)(map(unwrap, value)) if is_plain else resolve(value)
 
-        PerRank.used_directly = True
+        PerRank._used_directly = True
         return function(*unwrap(args), **{k: unwrap(v) for k, v in (kwargs or {}).items()})
 
     __len__ = _forward(len)

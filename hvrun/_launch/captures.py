@@ -106,8 +106,8 @@ def _onward(route: Route, by_value: Container[int]) -> Iterator[Route]:
     if isinstance(value, FunctionType | type | ModuleType) and id(value) not in by_value:
         return  # only its name is pickled
     if isinstance(value, PerRank):
-        if value.common:
-            yield Route(value.common.value, route.kind, route.expression, route.via)
+        if value._common:
+            yield Route(value._common.value, route.kind, route.expression, route.via)
         return  # its parts are pickled apart
     if isinstance(value, FunctionType):
         for kind, name, held in variables(value):

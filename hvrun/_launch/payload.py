@@ -53,13 +53,13 @@ def pack_call(
     roots += [captures.Route(value, "argument", f"args[{i}]") for i, value in enumerate(args)]
     roots += [captures.Route(value, "argument", key) for key, value in kwargs.items()]
     call = _pack(name, Invocation(function, tuple(args), dict(kwargs), surroundings), roots, [])
-    if PerRank.used_directly and not call.per_rank:
+    if PerRank._used_directly and not call.per_rank:
         warnings.warn(
             f"hvrun.shard's result was used on the driver, and {name} is given no shard. If it is "
             "given what was computed from one, every rank gets all the rows: call shard last.",
             stacklevel=3,
         )
-    PerRank.used_directly = False
+    PerRank._used_directly = False
     if len(call.pickle) >= _LARGE_BYTES:
         _warn_of_large_captures(name, _functions(call.definitions))
     return call
@@ -67,7 +67,7 @@ def pack_call(
 
 def pack_parts(call: Payload, size: int, deliver: Deliver) -> list[Payload]:
     """Return, for each rank, its parts of the call's values that differ per rank."""
-    streams = [iter(value.parts_for(size, deliver)) for value in call.per_rank]
+    streams = [iter(value._parts_for(size, deliver)) for value in call.per_rank]
     packed = []
     for _ in range(size):  # in turn, so that only one rank's copies exist beside the pickles
         parts = [next(stream) for stream in streams]

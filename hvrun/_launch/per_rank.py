@@ -35,14 +35,17 @@ class Common(NamedTuple):
 
 
 class PerRank:
-    """Wherever one of these sits in a call, each rank finds its own part instead."""
+    """Wherever one of these sits in a call, each rank finds its own part instead.
 
-    used_directly: ClassVar[bool] = False
+    Its names have underscores, since a subclass forwards all others to the user's data.
+    """
+
+    _used_directly: ClassVar[bool] = False
     """Whether the driver has computed with one since it last packed a call."""
-    common: Common | None = None
+    _common: Common | None = None
     """If set, the rank finds `function(value, part)`. The value is pickled once for all ranks."""
 
-    def parts_for(self, size: int, deliver: Deliver) -> Iterable[object]:
+    def _parts_for(self, size: int, deliver: Deliver) -> Iterable[object]:
         """Return what to pickle for each rank in turn."""
         raise NotImplementedError  # not an ABC, whose isinstance is slow, as the pickler asks often
 

@@ -53,8 +53,8 @@ class Pickler(cloudpickle.Pickler):
         if self._per_rank is not None and isinstance(item, PerRank):
             self._per_rank.append(item)
             index = len(self._per_rank) - 1
-            if item.common:
-                return item.common.function, (item.common.value, Rebuilt(_known, index))
+            if item._common:
+                return item._common.function, (item._common.value, Rebuilt(_known, index))
             return _known, (index,)
         if isinstance(item, CodeType):
             # cloudpickle drops the file name, which tracebacks, AutoGraph and TorchScript need.
