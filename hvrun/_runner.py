@@ -69,7 +69,9 @@ class HorovodRunner:
                 self._env[f"HVRUN_{name.upper()}"] = value
         if engine == "horovod" and zero:
             raise ValueError("zero needs hvrun's own engine, and engine='horovod' was asked for.")
-        if zero not in (None, 0):
+        if zero == 0:  # whatever the environment says
+            self._env["HVRUN_ZERO"] = "0"
+        elif zero is not None:
             from hvrun import _zero_config
 
             self._env["HVRUN_ZERO"] = json.dumps(_zero_config.read(zero))

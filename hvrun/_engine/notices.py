@@ -9,7 +9,7 @@ from hvrun._engine import runtime
 def warn_once(text: str, topic: str | None = None) -> None:
     """Warn once per `init` about each topic, which by default is the text itself."""
     current = runtime.current()
-    warned = current.shared.setdefault(__name__, set())
+    warned: set[str] = current.shared(__name__, set)
     if (topic or text) not in warned:
         warned.add(topic or text)
         if current.link:

@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from hvrun._control import foreign, link, membership
 from hvrun._control.messages import Departure, Report
@@ -62,6 +62,9 @@ def leave_for_next(elastic: link.Link | None, failed: bool) -> None:
         membership.rejoin(elastic, failed)
 
 
+_T = TypeVar("_T")
+
+
 class Runtime:
     def __init__(self, own_link: link.Link | None) -> None:
         self.link = own_link
@@ -86,10 +89,9 @@ class Runtime:
         self.groups: dict[int, Group] = {}  # of the sets that include this rank
         self.handles: dict[int, Collective] = {}
         self.handle_numbers = itertools.count(1)
-        self.shared: dict[Any, Any] = {}
-        """For state of the adapters that must end with this runtime."""
         self.farewells: list[Callable[[object], None]] = []
         """Called before an orderly end with the rank's result, or with KEEP_ALL at `shutdown`."""
+        self._shared: dict[object, Any] = {}
         self._group_keys = itertools.count()
         self._generation = 0
         if own_link:
@@ -99,6 +101,13 @@ class Runtime:
         if own_link:
             own_link.engine = self
         atexit.register(self.close)
+
+    def shared(self, key: object, make: Callable[[], _T]) -> _T:
+        """Return some state of an adapter's, which is made once and ends with this runtime."""
+        if key not in self._shared:
+            self._shared.setdefault(key, make())
+        found: _T = self._shared[key]
+        return found
 
     @property
     def is_rank_zero(self) -> bool:

@@ -29,11 +29,7 @@ class Ledger:
 
 
 def ledger() -> Ledger:
-    shared = runtime.current().shared
-    if Ledger not in shared:
-        shared[Ledger] = Ledger()
-    found: Ledger = shared[Ledger]
-    return found
+    return runtime.current().shared(Ledger, Ledger)
 
 
 def settle(

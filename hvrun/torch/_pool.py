@@ -52,11 +52,7 @@ class Pool:
 
     @classmethod
     def of(cls, group: Group) -> Pool:
-        shared = runtime.current().shared
-        if (cls, group.key) not in shared:
-            shared[cls, group.key] = cls(group)
-        pool: Pool = shared[cls, group.key]
-        return pool
+        return runtime.current().shared((cls, group.key), lambda: cls(group))
 
     def enrol(self, slot: Slot, name: str) -> str:
         """Return the key under which its gradient travels: the name, unless that is taken."""

@@ -123,11 +123,7 @@ class Reducer:
 
 def _pass_end() -> PassEnd[Reducer]:
     """There is one per `init`, since a failed pass leaves its reducers noted."""
-    shared = runtime.current().shared
-    if __name__ not in shared:
-        shared.setdefault(__name__, PassEnd(_reduce_what_is_due))
-    pass_end: PassEnd[Reducer] = shared[__name__]
-    return pass_end
+    return runtime.current().shared(__name__, lambda: PassEnd(_reduce_what_is_due))
 
 
 def _reduce_what_is_due(reducers: set[Reducer]) -> None:

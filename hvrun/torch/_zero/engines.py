@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 
-from hvrun import _zero_config
 from hvrun._checkpoint import sharded
 from hvrun._engine import runtime
 from hvrun._engine.notices import warn_once
-from hvrun.torch._zero import library, pieces
+from hvrun.torch._zero import fitting, library, pieces
 from hvrun.torch._zero.flat_state import FlatState
 from hvrun.torch._zero.meetings import FORWARD, Meetings, Want
 from hvrun.torch._zero.weights import Weights
@@ -51,8 +50,8 @@ def _initialize(deepspeed: ModuleType, original: Callable[..., Any], given: dict
         return original(**given)  # which says what is missing
     if not (current.settings.zero or "gradient_clipping" in own) and current.is_rank_zero:
         warn_once(_NO_CLIPPING)
-    config = _zero_config.merged(dict(own), current.settings.zero or {})
-    given["config"], ignored = _zero_config.for_engine(config, on_cpu=kind == "cpu")
+    config = fitting.merged(dict(own), current.settings.zero or {})
+    given["config"], ignored = fitting.for_engine(config, on_cpu=kind == "cpu")
     library.report(ignored)
     if from_flag:  # DeepSpeed takes a config from one place only
         given["args"] = copy.copy(arguments)

@@ -70,10 +70,7 @@ class Meetings:
     @classmethod
     def current(cls) -> Meetings:
         current = runtime.current()
-        if cls not in current.shared:
-            current.shared[cls] = cls(current)
-        meetings: Meetings = current.shared[cls]
-        return meetings
+        return current.shared(cls, lambda: cls(current))
 
     def enrol(self, member: Member) -> int:
         self._enrolled += 1

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvrun import _zero_config
 from hvrun._engine import runtime
 from hvrun._engine.objects import allgather_object, broadcast_object
 from hvrun._errors import MismatchError
-from hvrun.torch._zero import library, pieces, precision, states
+from hvrun._zero_config import Config
+from hvrun.torch._zero import fitting, library, pieces, precision, states
 from hvrun.torch._zero.gradients import Gradients
 from hvrun.torch._zero.meetings import STATE, Meetings, Want
 from hvrun.torch._zero.model import Model
@@ -40,11 +40,11 @@ _RELEASED = (
 
 
 class Training:
-    def __init__(self, optimizer: Any, given: _zero_config.Config, summed: bool) -> None:
+    def __init__(self, optimizer: Any, given: Config, summed: bool) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._config, ignored = _zero_config.for_optimizer(given, parameters[0].is_cpu)
+        self._config, ignored = fitting.for_optimizer(given, parameters[0].is_cpu)
         library.report(ignored)
-        self._dtype, stage = precision.dtype_of(self._config), _zero_config.stage_of(self._config)
+        self._dtype, stage = precision.dtype_of(self._config), fitting.stage_of(self._config)
         self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self.meetings = meetings = Meetings.current()
         self.number = meetings.enrol(self)
@@ -56,12 +56,12 @@ class Training:
         self.located: list[Piece] = []
         self._twins: list[Any] = []
         self._released = False
-        shared = runtime.current().shared
-        if Traffic not in shared:
-            bucket = self._config["zero_optimization"]["reduce_bucket_size"]
-            shared[Traffic] = Traffic(meetings, int(bucket))
+
+        def first_traffic() -> Traffic:
             precision.ToScale.wanted = self._smallest_loss_scale
-        self._traffic: Traffic = shared[Traffic]
+            return Traffic(meetings, int(self._config["zero_optimization"]["reduce_bucket_size"]))
+
+        self._traffic = runtime.current().shared(Traffic, first_traffic)
         factor = meetings.group.size if summed else 1
         self.gradients = Gradients(self._traffic, stage, factor, self._start_without_model)
         self._traffic.sources[self.number] = self.gradients
