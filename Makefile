@@ -12,7 +12,7 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX ?= $(shell $(DEV)/bin/pip config list | grep -E 'index-url|find-links' >/dev/null \
 	|| echo --index-url https://download.pytorch.org/whl/cpu)
 
-.PHONY: demo test lint benchmark benchmark-rest clean
+.PHONY: demo test coverage lint benchmark benchmark-rest clean
 
 demo: $(DEMO)/ready
 	TF_CPP_MIN_LOG_LEVEL=2 $(DEMO)/bin/python examples/train_keras.py --np -2 --epochs 5
@@ -20,6 +20,12 @@ demo: $(DEMO)/ready
 test: $(DEV)/ready
 	$(DEV)/bin/python tests/support/spark.py
 	$(DEV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+
+coverage: $(DEV)/ready
+	$(DEV)/bin/coverage erase
+	-$(DEV)/bin/coverage run -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+	$(DEV)/bin/coverage combine --quiet
+	$(DEV)/bin/coverage report
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check .
