@@ -54,6 +54,20 @@ def test_the_report_has_each_ranks_figures_and_names_the_straggler(capfd):
     assert pickle.loads(pickle.dumps(runner)).report == report
 
 
+def test_a_resumed_job_shows_the_steps_that_it_logs(capfd):
+    def main():
+        import horovod.torch as hvd
+        import torch
+
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([torch.ones(1, requires_grad=True)]))
+        for step in (501, 502):
+            optimizer.step()
+            hvrun.log_metrics(loss=1, step=step)
+
+    HorovodRunner(np=-1).run(main)
+    assert ", step 502, " in capfd.readouterr().err.splitlines()[-1]
+
+
 def test_long_curves_are_thinned_and_bad_metrics_named():
     def main():
         for index in range(10_001):

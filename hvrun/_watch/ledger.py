@@ -93,7 +93,7 @@ class Ledger:
         process = self._processes[rank][-1]
         process.steps, process.waited, process.gpu = steps, waited, gpu
         running = [tries[-1].steps for tries in self._processes.values() if not tries[-1].ended]
-        self._note_step(max(running, default=0) or self._logged_step)
+        self._note_step(max([*running, self._logged_step]))
 
     def record(self, step: int, values: dict[str, float]) -> None:
         self._logged_step = step
