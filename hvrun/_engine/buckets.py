@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import marshal
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hvrun._engine.collective import Collective
+from hvrun._engine.collective import Collective, digest
 from hvrun._engine.gradients import Gradient
 from hvrun._transport.base import Transport
 from hvrun._transport.windows import cut
@@ -54,7 +52,7 @@ class Bucket(Collective):
         kinds = {(form[0], *form[2:]) for form in forms.values()}
         if gradients and len(kinds) == 1 and all(g.indices is None for g in gradients.values()):
             self.gradients = gradients
-            self.particular = hashlib.sha256(marshal.dumps(forms, 2)).digest()[:16]
+            self.particular = digest(forms)
             self._copy = np.concatenate([g.values.reshape(-1) for g in gradients.values()])
 
     @property

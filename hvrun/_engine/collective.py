@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import marshal
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -18,6 +20,11 @@ Layout = tuple[tuple[str, tuple[int, ...]], ...]
 """The dtype and shape of each array."""
 
 _BYTE = np.dtype(np.uint8)
+
+
+def digest(value: Any) -> bytes:
+    """Return a few bytes that are the same on all ranks whose values are equal."""
+    return hashlib.sha256(marshal.dumps(value, 2)).digest()[:16]
 
 
 class Trace(NamedTuple):

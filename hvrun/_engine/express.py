@@ -7,14 +7,13 @@ and the caller goes the usual way.
 from __future__ import annotations
 
 import contextvars
-import hashlib
 import marshal
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from hvrun._engine.collective import Collective
+from hvrun._engine.collective import Collective, digest
 from hvrun._engine.gradients import Gradient, Gradients
 from hvrun._engine.group import Group
 from hvrun._engine.reductions import Allreduce, check_reduction, reduce_together
@@ -75,7 +74,7 @@ class Express(Collective):
         super().__init__(group, name)
         assert group.transport
         self._transport = group.transport
-        self._preamble = _NO_REQUESTS + hashlib.sha256(marshal.dumps(terms, 2)).digest()[:16]
+        self._preamble = _NO_REQUESTS + digest(terms)
         with np.errstate(all="ignore"):  # entering a context is much quicker than this
             self.run_quietly = contextvars.copy_context().run
 
@@ -83,12 +82,12 @@ class Express(Collective):
         """Take part in a round."""
         raise NotImplementedError
 
-    def _meet_and(self, message: bytes, action: Callable[..., None], *args: Any) -> _Dissent:
+    def _meet_and_reduce(self, message: bytes, work: Any) -> _Dissent:
         messages = self._transport.exchange(message)
         if messages.count(message) < len(messages):
             return messages
         self.started = True
-        action(*args)
+        reduce_together(self._transport, self.group, work)
         self.started = False
         return None
 
@@ -108,7 +107,7 @@ class _OneArray(Express):
         if self._carry:
             return self._carry(message, source, target)
         work = [(source, target, self._reduction)]
-        return self._meet_and(message, reduce_together, self._transport, self.group, work)
+        return self._meet_and_reduce(message, work)
 
 
 class _ManyArrays(Express):
@@ -143,4 +142,4 @@ class _ManyArrays(Express):
                 for (_, target, _), part in zip(work, parts, strict=True):
                     target[...] = part.reshape(target.shape)
             return messages
-        return self._meet_and(message, reduce_together, self._transport, self.group, work)
+        return self._meet_and_reduce(message, work)

@@ -6,7 +6,6 @@ ones, only a digest of their description travels.
 
 from __future__ import annotations
 
-import hashlib
 import marshal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from hvrun._control.stalls import tabulate
-from hvrun._engine.collective import Collective, describe_layout
+from hvrun._engine.collective import Collective, describe_layout, digest
 from hvrun._engine.reductions import check_reduction, reduce_together
 from hvrun._engine.transfers import gather_rows
 from hvrun._errors import MismatchError
@@ -85,7 +84,7 @@ class Gradients(Collective):
         self._gradients = dict(sorted(gradients.items()))
         self._supply = supply
         self.terms = step
-        self.particular = (hashlib.sha256(self._description()).digest()[:16], remark)
+        self.particular = (digest(self._forms()), remark)
         self.remarks: dict[int, Any] = {}  # by member
         self.contributors = group.size
         """How many ranks took part and had not joined."""
@@ -105,7 +104,7 @@ class Gradients(Collective):
     def execute(self, transport: Transport, particulars: dict[int, Any]) -> dict[str, Gradient]:
         self.contributors = len(particulars)
         self.remarks = {member: remark for member, (_, remark) in particulars.items()}
-        digests = {digest for digest, _ in particulars.values()}
+        digests = {each for each, _ in particulars.values()}
         if self.contributors < self.group.size or len(digests) > 1:
             self._reconcile(transport)
         gradients = self._gradients
@@ -119,12 +118,13 @@ class Gradients(Collective):
             self._gather_sparse(transport)
         return gradients
 
-    def _description(self) -> bytes:
-        return marshal.dumps({key: g.form() for key, g in self._gradients.items()}, 2)
+    def _forms(self) -> dict[str, Any]:
+        return {key: g.form() for key, g in self._gradients.items()}
 
     def _reconcile(self, transport: Transport) -> None:
         def exchange_forms() -> list[dict[str, _Form]]:
-            return [marshal.loads(forms) for forms in transport.exchange(self._description())]
+            own = marshal.dumps(self._forms())
+            return [marshal.loads(forms) for forms in transport.exchange(own)]
 
         wanted = {key: form for forms in exchange_forms() for key, form in forms.items()}
         for key in wanted.keys() - self._gradients.keys():

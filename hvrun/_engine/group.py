@@ -26,7 +26,8 @@ from hvrun._engine.timeline import Timeline
 from hvrun._errors import HorovodInternalError, MismatchError, PeerError
 from hvrun._settings import Settings
 from hvrun._transport import choice
-from hvrun._transport.base import Meeting, Solo, Transport
+from hvrun._transport.base import Solo, Transport
+from hvrun._transport.meeting import Meeting
 from hvrun._transport.staging import Router
 
 if TYPE_CHECKING:

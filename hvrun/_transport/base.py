@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
-import os
-import time
+import struct
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hvrun._control.link import WAKE_SECONDS, Link
 from hvrun._transport.arithmetic import Array, Reduction
+from hvrun._transport.windows import cut
 
-_LONGEST_SLEEP_SECONDS = 0.002
+LENGTH = struct.Struct("Q")  # what a message begins with
 
 Courier = Callable[[bytes, Array, Array], list[bytes] | None]
 """An `exchange` that takes a source along. If all members' messages are equal, it reduces their
@@ -57,46 +55,11 @@ class Transport(abc.ABC):
         """Return one for arrays like this and messages up to so long, if that saves time."""
         return None
 
-
-@dataclasses.dataclass(frozen=True)
-class Meeting:
-    """How the members of one group find each other."""
-
-    link: Link
-    generation: int
-    group: int
-    ranks: tuple[int, ...]
-    check: Callable[[], None]
-    """Called now and then during any wait. It raises when the wait is hopeless."""
-    scope: str = ""
-
-    @property
-    def index(self) -> int:
-        return self.ranks.index(self.link.rank)
-
-    def among(self, members: Sequence[int], scope: str) -> Meeting:
-        ranks = tuple(self.ranks[member] for member in members)
-        return dataclasses.replace(self, ranks=ranks, scope=scope)
-
-    def post(self, key: str, value: bytes) -> None:
-        self.link.post(self.generation, f"{self.group}/{self.scope}/{key}", value)
-
-    def fetch(self, key: str) -> bytes:
-        return self.link.fetch(self.generation, f"{self.group}/{self.scope}/{key}", self.check)
-
-
-def poll(is_done: Callable[[], object], check: Callable[[], None], eager_seconds: float) -> None:
-    """Wait for a library that can't be interrupted, sleeping for longer as the wait goes on."""
-    began = checked = time.monotonic()
-    while not is_done():
-        now = time.monotonic()
-        if now - began < eager_seconds:
-            os.sched_yield()
-        else:
-            time.sleep(min((now - began) / 50, _LONGEST_SLEEP_SECONDS))
-        if now - checked > WAKE_SECONDS:
-            checked = now
-            check()
+    def _exchange_long(self, message: bytes, lengths: Sequence[int]) -> list[bytes]:
+        """Send all messages once more, when one was too long for the first try."""
+        gathered = np.empty(sum(lengths), np.uint8)
+        self.allgather(np.frombuffer(message, np.uint8), gathered, lengths)
+        return [part.tobytes() for part in cut(gathered, lengths)]
 
 
 class Solo(Transport):

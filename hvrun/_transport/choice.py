@@ -8,7 +8,8 @@ import importlib.util
 from hvrun._control.link import Link
 from hvrun._control.messages import Notice
 from hvrun._errors import HorovodInternalError
-from hvrun._transport.base import Meeting, Transport
+from hvrun._transport.base import Transport
+from hvrun._transport.meeting import Meeting
 from hvrun._transport.shm import SharedMemory
 from hvrun._transport.shm_pair import SharedPair
 from hvrun._transport.two_level import TwoLevel

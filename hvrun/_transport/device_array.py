@@ -13,31 +13,12 @@ import numpy as np
 import torch
 
 from hvrun._transport import arithmetic
-from hvrun._transport.arithmetic import BFLOAT16, Array, DType, Reduction
+from hvrun._transport.arithmetic import Array, DType, Reduction
+from hvrun._transport.tensors import TO_TORCH, numpy_dtype, to_array, to_tensor
 
 KIND = "cuda"
-_NAMES = ["bool", "complex64", "complex128", "float16", "float32", "float64"]
-_NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_TO_TORCH = {np.dtype(name): getattr(torch, name) for name in _NAMES} | {BFLOAT16: torch.bfloat16}
-_TO_NUMPY = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 
 _latest: torch.device | None = None
-
-
-def to_array(tensor: torch.Tensor) -> Array:
-    """Return a dense tensor as a C-contiguous array, on its own memory where that is possible."""
-    dtype = _numpy_dtype(tensor)
-    if not tensor.is_contiguous():
-        tensor = tensor.detach().contiguous()
-    if dtype is BFLOAT16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    return tensor.numpy(force=True)
-
-
-def to_tensor(array: Array) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def expose(tensor: torch.Tensor) -> Any:
@@ -48,13 +29,13 @@ def expose(tensor: torch.Tensor) -> Any:
 
 def zeros(shape: Sequence[int], dtype: DType) -> Any:
     """On the GPU that the program has been using, which another thread may not have chosen."""
-    return DeviceArray(torch.zeros(shape, dtype=_TO_TORCH[dtype], device=_latest or KIND))
+    return DeviceArray(torch.zeros(shape, dtype=TO_TORCH[dtype], device=_latest or KIND))
 
 
 class DeviceArray:
     def __init__(self, tensor: torch.Tensor, base: DeviceArray | None = None) -> None:
         """The tensor is contiguous: a view of the base's, or as the current stream leaves it."""
-        self.dtype = _numpy_dtype(tensor)
+        self.dtype = numpy_dtype(tensor)
         self.shape = tuple(tensor.shape)
         self.ndim, self.itemsize = tensor.ndim, tensor.itemsize
         self.device, self.kind = tensor.device, KIND
@@ -117,7 +98,7 @@ class DeviceArray:
         return self.reshape(-1)
 
     def view(self, dtype: Any) -> DeviceArray:
-        return DeviceArray(self._tensor.view(_TO_TORCH[np.dtype(dtype)]), self)
+        return DeviceArray(self._tensor.view(TO_TORCH[np.dtype(dtype)]), self)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -154,9 +135,3 @@ class DeviceArray:
         with torch.inference_mode():  # in place means behind autograd's back, as in Horovod
             self.use().data.copy_(values)
         self.touch()
-
-
-def _numpy_dtype(tensor: torch.Tensor) -> DType:
-    if tensor.dtype not in _TO_NUMPY:
-        raise ValueError(f"Tensor type {tensor.dtype} is not supported.")
-    return _TO_NUMPY[tensor.dtype]

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from hvrun._control.link import WAKE_SECONDS
 from hvrun._transport.arithmetic import Array, Reduction
-from hvrun._transport.base import Courier, Meeting
+from hvrun._transport.base import Courier
+from hvrun._transport.meeting import NEVER, Meeting
 from hvrun._transport.network import GREETING_BYTES, Network, greeting
 
-_NEVER = timedelta(days=20)  # the hub judges stalls, so Gloo must outwait any slow rank
 _WAKE = timedelta(seconds=WAKE_SECONDS)
 _CARRIED_BYTES = 1 << 20  # to all peers together
 
@@ -47,7 +47,7 @@ class Gloo(Network):
         options = backend._Options()
         options._devices = [backend.create_device(hostname=meeting.link.interface.address)]
         options._threads = 1
-        options._timeout = _NEVER
+        options._timeout = NEVER
         self._store = _Store(meeting)
         # A peer that dies while they connect would keep this thread in Gloo for good.
         made: Future[Any] = Future()

@@ -8,7 +8,7 @@ from typing import Any
 
 from hvrun._control import mpi_world
 from hvrun._transport.arithmetic import Array
-from hvrun._transport.base import Meeting, poll
+from hvrun._transport.meeting import Meeting, poll
 from hvrun._transport.network import Network
 
 _TAGS = 32767  # that every MPI has

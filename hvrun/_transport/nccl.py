@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ from hvrun._control.messages import Notice
 from hvrun._errors import PeerError
 from hvrun._transport import arithmetic, tcp_store
 from hvrun._transport.arithmetic import Reduction
-from hvrun._transport.base import Meeting, Transport, poll
+from hvrun._transport.base import Transport
+from hvrun._transport.meeting import NEVER, Meeting, poll
 
-_NEVER = timedelta(days=20)  # the hub judges stalls
 _FUSED_BYTES = 64 << 20
 _OPS = {
     arithmetic.Average: dist.ReduceOp.SUM,
@@ -43,7 +42,7 @@ def connect(staged: Transport, meeting: Meeting, device: torch.device, wanted: b
 def _create_group(store: dist.Store, index: int, size: int) -> Any:
     backend: Any = dist.ProcessGroupNCCL
     options = backend.Options(is_high_priority_stream=True)
-    options._timeout = _NEVER
+    options._timeout = NEVER
     return backend(store, index, size, options)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import struct
 import time
 from collections.abc import Sequence
 from typing import NoReturn
@@ -15,19 +14,19 @@ from hvrun._control.link import WAKE_SECONDS
 from hvrun._errors import PeerError
 from hvrun._transport import arithmetic, windows
 from hvrun._transport.arithmetic import Array, Reduction
-from hvrun._transport.base import Meeting, Transport
+from hvrun._transport.base import LENGTH, Transport
+from hvrun._transport.meeting import Meeting
 from hvrun._transport.windows import cut, shares
 
 WINDOW_BYTES = 32 << 20
 _CACHED_BYTES = 256 << 10
 GREETING_BYTES = 512  # most messages fit, and need no second trip
-_LENGTH = struct.Struct("Q")
 _DIAGNOSIS_SECONDS = 2.0
 
 
 def greeting(message: bytes) -> Array:
     """Return what a round begins with: the message's length, and as much of it as fits."""
-    head = (_LENGTH.pack(len(message)) + message)[:GREETING_BYTES]
+    head = (LENGTH.pack(len(message)) + message)[:GREETING_BYTES]
     return np.frombuffer(bytearray(head.ljust(GREETING_BYTES)), np.uint8)
 
 
@@ -97,14 +96,11 @@ class Network(Transport):
         return list(rows)
 
     def _messages(self, rows: Sequence[Array], own: bytes) -> list[bytes]:
-        """If one was too long for a greeting, all are sent once more."""
-        lengths = [_LENGTH.unpack_from(row.data)[0] for row in rows]
-        if max(lengths) <= GREETING_BYTES - _LENGTH.size:
-            bodies = (row[_LENGTH.size :] for row in rows)
+        lengths = [LENGTH.unpack_from(row.data)[0] for row in rows]
+        if max(lengths) <= GREETING_BYTES - LENGTH.size:
+            bodies = (row[LENGTH.size :] for row in rows)
             return [body[:length].tobytes() for body, length in zip(bodies, lengths, strict=True)]
-        gathered = np.empty(sum(lengths), np.uint8)
-        self.allgather(np.frombuffer(own, np.uint8), gathered, lengths)
-        return [part.tobytes() for part in cut(gathered, lengths)]
+        return self._exchange_long(own, lengths)
 
     def _fold_pair(self, own: Array, reduction: Reduction) -> None:
         """One swap moves the same bytes as a ring's two trips."""

@@ -13,7 +13,7 @@ import os
 import secrets
 from collections.abc import Callable
 
-from hvrun._transport.base import Meeting
+from hvrun._transport.meeting import Meeting
 
 _TOKEN_BYTES = 16
 

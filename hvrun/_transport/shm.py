@@ -8,7 +8,6 @@ passed another wait, and so has finished reading it.
 from __future__ import annotations
 
 import mmap
-import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,14 +15,14 @@ import numpy as np
 from hvrun._control import host
 from hvrun._transport import gate, segment, windows
 from hvrun._transport.arithmetic import Array, DType, Reduction
-from hvrun._transport.base import Courier, Meeting, Transport
+from hvrun._transport.base import LENGTH, Courier, Transport
+from hvrun._transport.meeting import Meeting
 from hvrun._transport.windows import cut
 
 SLOT_BYTES = 1 << 20  # enough to hide Python's cost per step when it is cut into a slice per rank
 WINDOW_BYTES = 256 << 10  # for plain copies, whose source and target then stay in a core's cache
 _DIRECT_BYTES = 256 << 10  # of all ranks together; up to here a second wait doesn't pay
 _NOTE_BYTES = 512  # of a slot, before a courier's array
-_LENGTH = struct.Struct("Q")
 
 
 class SharedMemory(Transport):
@@ -47,8 +46,8 @@ class SharedMemory(Transport):
 
     def exchange(self, message: bytes) -> list[bytes]:
         self._turn = turn = 1 - self._turn
-        head = _LENGTH.pack(len(message))
-        if len(message) <= SLOT_BYTES - _LENGTH.size:
+        head = LENGTH.pack(len(message))
+        if len(message) <= SLOT_BYTES - LENGTH.size:
             head += message
         own = self._starts[turn][self._index]
         self._memory[own : own + len(head)] = head
@@ -56,11 +55,11 @@ class SharedMemory(Transport):
         return self._messages(message)
 
     def courier(self, like: Array, reduction: Reduction, longest: int) -> Courier | None:
-        if like.nbytes * self._size > _DIRECT_BYTES or longest > _NOTE_BYTES - _LENGTH.size:
+        if like.nbytes * self._size > _DIRECT_BYTES or longest > _NOTE_BYTES - LENGTH.size:
             return None
         memory, meet, index = self._memory, self._meet, self._index
-        fold, pack = reduction.kernel(like.dtype, self._size), _LENGTH.pack
-        skip = _LENGTH.size
+        fold, pack = reduction.kernel(like.dtype, self._size), LENGTH.pack
+        skip = LENGTH.size
         load = None if reduction.prescale == 1 else reduction.load
         turns = [
             (
@@ -164,19 +163,17 @@ class SharedMemory(Transport):
                 piece[:] = slots[peer][index * cell : index * cell + len(piece)]
 
     def _messages(self, own: bytes) -> list[bytes]:
-        """Return those of this turn. If one was too long for a slot, all are sent once more."""
-        memory, skip, messages = self._memory, _LENGTH.size, []
+        """Return those of this turn."""
+        memory, skip, messages = self._memory, LENGTH.size, []
         for start in self._starts[self._turn]:
-            [length] = _LENGTH.unpack_from(memory, start)
+            [length] = LENGTH.unpack_from(memory, start)
             if length > SLOT_BYTES - skip:
                 break
             messages.append(memory[start + skip : start + skip + length])
         else:
             return messages
-        lengths = [_LENGTH.unpack_from(memory, start)[0] for start in self._starts[self._turn]]
-        gathered = np.empty(sum(lengths), np.uint8)
-        self.allgather(np.frombuffer(own, np.uint8), gathered, lengths)
-        return [part.tobytes() for part in cut(gathered, lengths)]
+        lengths = [LENGTH.unpack_from(memory, start)[0] for start in self._starts[self._turn]]
+        return self._exchange_long(own, lengths)
 
     def _next_turn(self) -> int:
         self._turn = turn = 1 - self._turn

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from hvrun._transport import windows
 from hvrun._transport.arithmetic import Array, DType, Reduction
-from hvrun._transport.base import Courier, Meeting
+from hvrun._transport.base import Courier
+from hvrun._transport.meeting import Meeting
 from hvrun._transport.shm import WINDOW_BYTES, SharedMemory
 from hvrun._transport.windows import cut
 

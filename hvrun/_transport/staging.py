@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from hvrun._transport.arithmetic import Array, Reduction
-from hvrun._transport.base import Courier, Meeting, Transport
+from hvrun._transport.base import Courier, Transport
+from hvrun._transport.meeting import Meeting
 
 
 def zeros(shape: Sequence[int], dtype: np.dtype[Any], device: str) -> Array:

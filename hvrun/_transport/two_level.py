@@ -11,7 +11,8 @@ import numpy as np
 
 from hvrun._transport import windows
 from hvrun._transport.arithmetic import Array, Reduction
-from hvrun._transport.base import Meeting, Solo, Transport
+from hvrun._transport.base import Solo, Transport
+from hvrun._transport.meeting import Meeting
 from hvrun._transport.network import WINDOW_BYTES
 from hvrun._transport.windows import cut
 

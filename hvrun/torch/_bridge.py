@@ -13,7 +13,8 @@ from hvrun._engine.bridge import Bridge
 from hvrun._engine.derivatives import Builder
 from hvrun._transport import device_array
 from hvrun._transport.arithmetic import BFLOAT16, Array
-from hvrun._transport.device_array import DeviceArray, to_array, to_tensor
+from hvrun._transport.device_array import DeviceArray
+from hvrun._transport.tensors import to_array, to_tensor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
