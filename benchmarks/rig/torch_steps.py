@@ -46,6 +46,9 @@ def steps(name: str, network: str, digits: str, count: int) -> tuple[float, floa
                 start = time.perf_counter()
                 _step(*way, own[(block * count + step) % len(own)])
                 record.append(time.perf_counter() - start)
+    sums = torch.stack([parameter.detach().sum() for parameter in together.parameters()])
+    if not (library.bind("allgather", sums)().view(library.size, -1) == sums).all():
+        raise AssertionError(f"{name}'s replicas of the {network} have come apart.")
     return statistics.median(seconds[0]), statistics.median(seconds[1])
 
 
