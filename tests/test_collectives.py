@@ -50,7 +50,8 @@ def test_allreduce_sums_every_dtype_and_shape(everywhere):
                 if dtype in ("float32", "float64") or (
                     "complex" in dtype and hvd.local_size() < hvd.size()
                 ):
-                    np.testing.assert_allclose(result, expected, atol=1e-5, strict=True)
+                    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+                    np.testing.assert_allclose(result, expected, atol=1e-5)
                 else:
                     assert_same(result, expected)
                 digests.append(result.tobytes())
