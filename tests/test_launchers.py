@@ -74,6 +74,22 @@ def test_a_plain_mpirun_does_not_hang_in_silence():
     assert "rank 1   allreduce 'loss'" in output
 
 
+@pytest.mark.parametrize(
+    ("end", "fate"), [("os._exit(0)", "lost: its process has died"), ("None", "finished after")]
+)
+def test_without_an_agent_a_rank_that_vanishes_is_not_said_to_have_finished(tmp_path, end, fate):
+    code = f"""if True:
+        import os, hvrun.numpy as hvd
+        hvd.init()
+        hvd.barrier()
+        try:
+            {end} if hvd.rank() else hvd.barrier()
+        except hvd.HorovodInternalError as error:
+            print(error)
+    """
+    assert f"rank 1   {fate}" in srun(tmp_path, 2, sys.executable, "-c", code)
+
+
 def test_the_runner_reduces_through_mpi_and_needs_no_torch():
     def main():
         from unittest import mock

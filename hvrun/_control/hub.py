@@ -75,6 +75,11 @@ class Hub:
         if rank in (others := self._departures.get(self._latest[rank].generation, {})):
             others[rank] = self._finished[rank]
 
+    def disconnect(self, rank: int) -> None:
+        """Note that a rank is gone, where no agent can tell how it has ended."""
+        self._latest.setdefault(rank, Departure(0, final=True, lost=True))
+        self.finish(rank)
+
     def greet(self, rank: int) -> None:
         """Note that another process has become this rank, and has had no survey."""
         self._unanswered.discard(rank)

@@ -72,7 +72,7 @@ def _serve(
                 print(text)
             case Disconnected():
                 gone.add(rank)
-                hub.finish(rank)
+                hub.disconnect(rank)
             case _:
                 hub.handle(rank, message)
 

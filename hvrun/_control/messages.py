@@ -120,6 +120,7 @@ class Departure:
     final: bool
     rounds: dict[int, int] = field(default_factory=dict)  # completed, by group
     last_operation: str = ""
+    lost: bool = False  # the hub's own note, for a rank that has not said goodbye
 
 
 @dataclass(frozen=True)

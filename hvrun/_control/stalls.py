@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import textwrap
 from collections import defaultdict
@@ -153,7 +154,7 @@ class Scene:
             return departure
         final = self._finished.get(rank)
         if final and final.generation < generation:
-            return Departure(generation, final=True, last_operation=final.last_operation)
+            return dataclasses.replace(final, generation=generation, rounds={})
         return None
 
     def _table(self, generation: int) -> str:
@@ -161,6 +162,8 @@ class Scene:
 
     def _doing(self, rank: int, generation: int) -> str:
         if departure := self._departure(rank, generation):
+            if departure.lost:
+                return "lost: its process has died, or its host can't be reached"
             how = "finished" if departure.final else "called shutdown()"
             return f"{how} after {departure.last_operation or 'no operation'}"
         if rank not in self.reports:
