@@ -27,7 +27,7 @@ coverage: $(DEV)/ready
 	$(DEV)/bin/coverage combine --quiet
 	$(DEV)/bin/coverage report
 
-lint: $(DEV)/ready
+lint: $(DEV)/linters
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
@@ -60,5 +60,10 @@ $(DEV)/bin/pip:
 
 $(DEV)/ready: setup.cfg | $(DEV)/bin/pip
 	$(DEV)/bin/pip install $(PIP_OPTIONS) $(TORCH_INDEX) '$(TORCH)'
-	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[torch,tensorflow,spark,mpi,data,zero,examples,test,lint]'
+	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[torch,tensorflow,spark,mpi,data,zero,examples,test]'
+	touch $@
+
+# Apart, since import-linter needs Python 3.11.
+$(DEV)/linters: $(DEV)/ready
+	$(DEV)/bin/pip install $(PIP_OPTIONS) --editable '.[lint]'
 	touch $@

@@ -1,7 +1,11 @@
 """Fine-tune a pretrained language model on a Spark DataFrame, with ZeRO, and survive a lost rank.
 
-It needs `pip install 'hvrun[spark,data,zero]' transformers`, and downloads the model. The default
-text is Python's language reference, which comes with Python, under the PSF licence.
+    pip install '.[spark,data,zero]' transformers
+    python examples/finetune_gpt2.py --kill-at 25
+
+It needs Java 17 or later, and downloads the model: by default Hugging Face's DistilGPT2, under
+Apache-2.0. The default text is Python's language reference, which comes with it,
+under the PSF licence.
 """
 
 import argparse

@@ -83,7 +83,8 @@ def test_the_messages_under_troubleshooting_exist():
     trees = [ast.parse(path.read_text()) for path in ROOT.glob("hvrun/**/*.py")]
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     texts = "\n".join(node.value for node in nodes if isinstance(node.value, str))
-    quoted = re.findall(r"^\| `(.+?)` \|", PAGES["troubleshooting"].read_text(), re.MULTILINE)
+    cells = re.findall(r"^\| `(.+?)` \|", PAGES["troubleshooting"].read_text(), re.MULTILINE)
+    quoted = [message for cell in cells for message in cell.split("`, `")]
     assert len(quoted) > 20
     assert [q for q in quoted if not all(part.strip() in texts for part in q.split("…"))] == []
 

@@ -1,6 +1,7 @@
 """The wheel is pure Python, and works in a fresh environment that has no tools at all."""
 
 import importlib.metadata
+import os
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 JOB = """
 from sparkdl import HorovodRunner
+from maggy.experiment import lagom
 import hvrun
 
 def main():
@@ -23,35 +25,64 @@ def main():
 
 print(hvrun.__file__, *HorovodRunner(np=-2, transport={transport!r}).run(main))
 """
+STEP_UNDER_ZERO = """os.environ["HVRUN_ZERO"] = "2"
+import horovod.torch as hvd, torch
+hvd.init()
+model = torch.nn.Linear(1, 1)
+optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+model(torch.ones(1)).backward()
+optimizer.step()
+"""
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def source(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
-    shutil.copytree(ROOT / "hvrun", source / "hvrun")
+    shutil.copytree(ROOT / "hvrun", source / "hvrun", ignore=shutil.ignore_patterns("*.pyc"))
     for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    git = ["git", "-c", "user.name=hvrun", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for command in ("init", "add .", "commit --message=all"):
+        subprocess.run([*git, *command.split()], cwd=source, check=True)
+    return source
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
     # This builds an sdist, and the wheel from that.
     subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True)
     return next(source.glob("dist/*.whl"))
 
 
-def fresh_environment(folder):
+def fresh_environment(folder, *more):
     """Its packages are linked in from this environment, so that the tests need no index."""
     venv.create(home := folder / "venv", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-    for distribution in map(importlib.metadata.distribution, ["numpy", "cloudpickle"]):
+    for distribution in map(importlib.metadata.distribution, ["numpy", "cloudpickle", *more]):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             (packages / top).symlink_to(distribution.locate_file(top))
     return home / "bin" / "python", packages
 
 
-def pip(python, *arguments):
+def pip(python, *arguments, path=""):
     command = [sys.executable, "-m", "pip", "--python", python, *arguments]
-    subprocess.run(command, env={"PATH": ""}, check=True)
+    subprocess.run(command, env={"PATH": path}, check=True)
 
 
-def test_the_wheel_is_pure_and_overwrites_no_other_packages_files(wheel):
+def job(python, folder, imports, one, transport="auto"):
+    code = JOB.format(imports=imports, one=one, transport=transport)
+    bare = {"PATH": "", "TMPDIR": str(folder)}
+    return subprocess.run([python, "-c", code], cwd=folder, env=bare, capture_output=True)
+
+
+def check(done, home):
+    assert not done.returncode, done.stderr
+    driver_side, total, rank_side = done.stdout.decode().splitlines()[-1].split()
+    assert total == "2"
+    assert all(Path(file).is_relative_to(home) for file in (driver_side, rank_side))
+
+
+def test_the_wheel_is_pure_and_overwrites_no_other_packages_modules(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if ".dist-info/" not in name]
@@ -79,13 +110,31 @@ def test_the_wheel_is_pure_and_overwrites_no_other_packages_files(wheel):
         ("hvrun.HorovodRunner(np=-2, transport='mpi').run(print)", "mpi4py", "mpi"),
         ("hvrun.Checkpoints('memory://run').restore()", "fsspec", "data"),
         ("hvrun.shard('rows.parquet')", "pyarrow", "data"),
+        ("hvrun.shard(ROWS).to_pandas()", "pandas", "data"),
+        (STEP_UNDER_ZERO, "deepspeed", "zero"),
     ],
+    ids=lambda value: value[-30:].strip(),
 )
 def test_a_missing_extra_is_named(code, missing, extra):
+    code = code.replace("ROWS", repr(str(ROOT / "tests/data/petastorm-fashion")))
     script = f"import hvrun, os, sys; sys.modules[{missing!r}] = None; {code}"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"pip install 'hvrun[{extra}]'" in done.stderr.splitlines()[-1]
     assert extra in importlib.metadata.metadata("hvrun").get_all("Provides-Extra")
+
+
+@pytest.mark.parametrize("form", ["sdist", "git", "editable"])
+def test_every_form_of_the_source_runs_a_job(source, wheel, tmp_path, form):
+    python, packages = fresh_environment(tmp_path, "setuptools")
+    what = {
+        "sdist": wheel.parent.glob("*.tar.gz"),
+        "git": [f"git+{source.as_uri()}"],
+        "editable": ["--editable", source],
+    }[form]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
+    pip(python, "install", *offline, *what, path=os.environ["PATH"])
+    done = job(python, tmp_path, "import hvrun.numpy as hvd", "1")
+    check(done, source if form == "editable" else packages)
 
 
 def test_uninstalling_leaves_nothing_and_spares_a_real_horovod(wheel, tmp_path):
@@ -107,21 +156,12 @@ def test_a_fresh_environment_with_torch_added_before_or_after(wheel, tmp_path, t
     def add_torch():
         (packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
 
-    def job(imports, one, transport="auto"):
-        code = JOB.format(imports=imports, one=one, transport=transport)
-        bare = {"PATH": "", "TMPDIR": str(tmp_path)}
-        return subprocess.run([python, "-c", code], cwd=tmp_path, env=bare, capture_output=True)
-
-    def check(done):
-        driver_side, total, rank_side = done.stdout.decode().splitlines()[-1].split()
-        assert total == "2", done.stderr
-        assert all(Path(file).is_relative_to(packages) for file in (driver_side, rank_side))
-
     if torch_first:
         add_torch()
     pip(python, "install", "--no-index", "--no-deps", "--ignore-installed", wheel)
     if not torch_first:
-        check(job("import hvrun.numpy as hvd", "1"))
-        assert b"pip install 'hvrun[torch]'" in job("import hvrun.numpy as hvd", "1", "gloo").stderr
+        check(job(python, tmp_path, "import hvrun.numpy as hvd", "1"), packages)
+        refused = job(python, tmp_path, "import hvrun.numpy as hvd", "1", "gloo")
+        assert b"pip install 'hvrun[torch]'" in refused.stderr
         add_torch()
-    check(job("import torch, horovod.torch as hvd", "torch.tensor(1)"))
+    check(job(python, tmp_path, "import torch, horovod.torch as hvd", "torch.tensor(1)"), packages)

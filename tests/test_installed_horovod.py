@@ -78,7 +78,7 @@ def test_the_rendezvous_follows_its_protocol_and_only_this_engine_has_one():
 @pytest.mark.horovod
 @pytest.mark.parametrize("np", [-2, pytest.param(2, marks=pytest.mark.spark)])
 @pytest.mark.parametrize("transport", ["auto", "mpi"])
-def test_workload_a_on_a_real_horovod(np, transport):
+def test_the_keras_example_on_a_real_horovod(np, transport):
     code = f"""if True:
         import sys; sys.path.insert(0, {str(EXAMPLES)!r})
         import hvrun; hvrun.prefer_aliases()

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from hvrun._data.loader import ParquetLoader
 from hvrun._data.shard import shard
 from hvrun._engine.notices import warn_once
+from hvrun._extras import require
 
 
 def device() -> torch.device:
@@ -85,8 +86,7 @@ class MaggyPetastormDataLoader(ParquetLoader):
 
 def _on_frames(transform: Callable[[Any], Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
     def on_batch(batch: dict[str, Any]) -> dict[str, Any]:
-        import pandas as pd
-
+        pd = require("pandas", "A transform_spec")
         cells = {name: x if getattr(x, "ndim", 0) == 1 else list(x) for name, x in batch.items()}
         return {name: _stacked(x) for name, x in transform(pd.DataFrame(cells)).items()}
 

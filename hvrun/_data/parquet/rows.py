@@ -14,6 +14,7 @@ from hvrun._data.parquet.catalog import Catalog, Column, survey
 from hvrun._data.parquet.storage import Location
 from hvrun._data.ranges import Share
 from hvrun._data.source import Source
+from hvrun._extras import require
 
 
 class ParquetRows:
@@ -55,8 +56,7 @@ class ParquetRows:
 
     def to_pandas(self, columns: Sequence[str] | None = None) -> Any:
         """Return a frame in which lists, vectors and Petastorm's cells are NumPy arrays."""
-        import pandas as pd
-
+        pd = require("pandas", "to_pandas")
         chosen = self._choose(columns)
         table, cells = self._read(chosen), {}
         for name, values in convert.convert(table, chosen).items():
