@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import Any
 
 _EXTRAS = {
@@ -31,3 +32,8 @@ def require(module: str, purpose: str) -> Any:
             f"Run `pip install 'hvrun[{extra}]'`.",
             name=error.name,
         ) from error
+
+
+def wants_tf_keras() -> bool:
+    """Return whether `tf.keras` means tf_keras, by TensorFlow's own rule."""
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-import operator
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from hvrun._checks import integer
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -52,7 +53,7 @@ class HorovodRunner:
             raise ValueError(
                 f"driver_log_verbosity must be one of {_VERBOSITIES}, not {driver_log_verbosity!r}."
             )
-        self.num_processor = _integer("np", np)
+        self.num_processor = integer("np", np)
         shown = driver_log_verbosity == "all" or self.num_processor < 0
         self._line_prefix = "[1,{rank}]<{stream}>:" if shown else None
         from hvrun._launch import environment, submissions
@@ -77,9 +78,7 @@ class HorovodRunner:
             self._env["HVRUN_ZERO"] = json.dumps(_zero_config.read(zero))
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser()
         if max_restarts is not None:
-            if _integer("max_restarts", max_restarts) < 0:
-                raise ValueError(f"max_restarts can't be {max_restarts}.")
-            self._env["HVRUN_MAX_RESTARTS"] = str(max_restarts)
+            self._env["HVRUN_MAX_RESTARTS"] = str(integer("max_restarts", max_restarts, 0))
         self._queue = submissions.Queue()
         self.report: Report | None = None
         """Of the job that has ended last, whether it failed or not."""
@@ -126,9 +125,3 @@ class HorovodRunner:
             return course.run(job, lambda: find(abs(np), job.settings))[0]
         finally:
             self.report = job.audience.ledger.report()
-
-
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    return operator.index(value)

@@ -36,12 +36,6 @@ def _patience(text: str) -> float:
     return seconds
 
 
-def _bytes(text: str) -> int:
-    if (count := int(text)) < 0:
-        raise ValueError("use a number of bytes that is not negative")
-    return count
-
-
 def _count(text: str) -> int:
     if (count := int(text)) < 0:
         raise ValueError("use a whole number that is not negative")
@@ -76,7 +70,7 @@ class Settings:
     engine: str = _setting("HVRUN_ENGINE", _one_of(ENGINES), "builtin")
     transport: str = _setting("HVRUN_TRANSPORT", _one_of(TRANSPORTS), "auto")
     nccl: bool = _setting("HVRUN_NCCL", _switch, True)
-    bucket_bytes: int = _setting("HOROVOD_FUSION_THRESHOLD", _bytes, 25 << 20)
+    bucket_bytes: int = _setting("HOROVOD_FUSION_THRESHOLD", _count, 25 << 20)
     interfaces: tuple[str, ...] = _setting("HOROVOD_GLOO_IFACE", _names, ())
     host_timeout: float = _setting("HVRUN_HOST_TIMEOUT", _patience, 30.0)
     remote_python: str = _setting("HVRUN_REMOTE_PYTHON", str, "")

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -144,3 +145,5 @@ def test_data_loaders(depth):
     assert depth == 0 or list(unfinished) == []
     with pytest.raises(ZeroDivisionError):
         list(Prefetched(depth, divisors=[1, 0]))
+    with pytest.raises(SystemExit):
+        list(Prefetched(depth, divisors=map(sys.exit, [3])))

@@ -205,6 +205,10 @@ def test_dynamic_process_sets(everywhere):
             hvd.add_process_set([hvd.rank()])
         with pytest.raises(ValueError, match="integer ranks"):
             hvd.ProcessSet([0, "1"])
+        with pytest.raises(ValueError, match="must be a ProcessSet"):
+            hvd.remove_process_set([0])
+        with pytest.raises(ValueError, match="in a list"):
+            hvd.init(process_sets=added)
 
     everywhere(main, init=False)
 

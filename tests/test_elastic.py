@@ -145,16 +145,18 @@ def test_newcomers_that_fail_are_not_tried_for_ever(tmp_path, monkeypatch):
         assert not (tmp_path / "begun").exists()
         count_to(1, lambda _: hvd.rank() and ((tmp_path / "begun").touch(), die()))()
 
-    monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "6")
-    with pytest.raises(RankError, match=r"after waiting 6 s.\nThe last newcomer, .*AssertionError"):
+    monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "8")
+    with pytest.raises(RankError, match=r"after waiting 8 s.\nThe last newcomer, .*AssertionError"):
         horovod.run(main, num_proc=2, min_num_proc=2, cooldown_range=(1, 1))
 
 
-def test_losses_on_all_hosts_leave_the_healthy_ranks_in_the_job():
+def test_losses_on_all_hosts_leave_the_healthy_ranks_in_the_job(tmp_path):
     def act(state):
         if hvd.size() == 4:
             hvd.barrier()
-            time.sleep(1)  # until all have left it
+            (tmp_path / str(hvd.rank())).touch()
+            while len(list(tmp_path.iterdir())) < 4:  # until all have left it
+                time.sleep(0.01)
             if hvd.local_rank():
                 die()
 

@@ -32,6 +32,9 @@ def test_horovod_run_checks_its_arguments_and_reports_failures():
     for options in ({"hosts": "a:1", "hostfile": "f"}, {"use_gloo": True, "use_mpi": True}):
         with pytest.raises(ValueError, match="only one of"):
             horovod.run(print, **options)
+    for name in ("num_proc", "min_num_proc"):
+        with pytest.raises(TypeError, match=f"^{name} must be an integer"):
+            horovod.run(print, **{name: "1"})
     with pytest.raises(RuntimeError, match=r"rank 0 .* ZeroDivisionError"):
         horovod.run(lambda: 1 / 0)
     with pytest.raises(RankError, match="/no/python"):

@@ -111,6 +111,9 @@ def test_the_wheel_is_pure_and_overwrites_no_other_packages_modules(wheel):
         ("hvrun.Checkpoints('memory://run').restore()", "fsspec", "data"),
         ("hvrun.shard('rows.parquet')", "pyarrow", "data"),
         ("hvrun.shard(ROWS).to_pandas()", "pandas", "data"),
+        ("hvrun.ParquetLoader(ROWS, 1, tensors='torch')", "torch", "torch"),
+        ("hvrun.ParquetLoader(ROWS, 1).for_keras()", "tensorflow", "tensorflow"),
+        ("hvrun.TorchDistributor(2)", "torch", "torch"),
         (STEP_UNDER_ZERO, "deepspeed", "zero"),
     ],
     ids=lambda value: value[-30:].strip(),
@@ -121,6 +124,13 @@ def test_a_missing_extra_is_named(code, missing, extra):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"pip install 'hvrun[{extra}]'" in done.stderr.splitlines()[-1]
     assert extra in importlib.metadata.metadata("hvrun").get_all("Provides-Extra")
+
+
+def test_another_platform_is_named():
+    settled = "import numpy, sys, sysconfig; sysconfig.get_config_vars()"
+    script = f"{settled}; sys.platform = 'darwin'; import hvrun.numpy"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.endswith("hvrun runs only on Linux, and this is darwin.\n")
 
 
 @pytest.mark.parametrize("form", ["sdist", "git", "editable"])

@@ -1,12 +1,12 @@
 """HorovodRunner on local processes: calls, results, output and the ranks' surroundings."""
 
 import inspect
+import io
 import os
 import re
 import subprocess
 import sys
 import textwrap
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,7 +181,7 @@ def test_horovod_run_shows_a_flood_whole(tmp_path, capfd, monkeypatch):
     assert capfd.readouterr().err.split() == [f"[0]<stderr>:{line}" for line in expected]
 
 
-def test_output_arrives_while_the_job_runs(tmp_path, capfd):
+def test_output_arrives_while_the_job_runs(tmp_path, monkeypatch):
     seen = tmp_path / "seen"
 
     def main():
@@ -189,16 +189,14 @@ def test_output_arrives_while_the_job_runs(tmp_path, capfd):
         while not seen.exists():
             time.sleep(0.05)
 
-    def watch():
-        shown = ""
-        while "<stdout>:no line ending yet" not in shown:
-            shown += capfd.readouterr().out
-            time.sleep(0.05)
-        seen.touch()
+    class Screen(io.StringIO):
+        def write(self, text):
+            if "<stdout>:no line ending yet" in text:
+                seen.touch()
+            return len(text)
 
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    monkeypatch.setattr(sys, "stdout", Screen())
     HorovodRunner(np=-1).run(main)
-    watcher.join()
     assert seen.exists()
 
 

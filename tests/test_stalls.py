@@ -41,12 +41,17 @@ def test_ranks_that_wait_for_different_things_are_named(everywhere):
     assert "hvd.join()" in message
 
 
-def test_a_deadlock_across_process_sets_is_found_while_another_rank_works(on_ranks):
+def test_a_deadlock_across_process_sets_is_found_while_another_rank_works(on_ranks, tmp_path):
     def main():
         hvd.init(process_sets=[pair := hvd.ProcessSet([0, 1])])
         if hvd.rank() == 2:
-            return time.sleep(6)
-        return failure_of(lambda: hvd.barrier(pair if hvd.rank() else hvd.global_process_set))
+            while len(list(tmp_path.iterdir())) < 2:
+                time.sleep(0.05)
+            return None
+        try:
+            return failure_of(lambda: hvd.barrier(pair if hvd.rank() else hvd.global_process_set))
+        finally:
+            (tmp_path / str(hvd.rank())).touch()
 
     message = on_ranks(3, main, init=False)[0]
     assert "none can go on" in message
@@ -73,7 +78,7 @@ def test_shutdown_fails_pending_and_later_operations_of_the_others(everywhere):
 
 
 @pytest.mark.parametrize("caller", ["thread", "signal handler"])
-def test_shutdown_fails_this_ranks_own_pending_operations(on_ranks, caller):
+def test_shutdown_fails_this_ranks_own_pending_operations(on_ranks, tmp_path, caller):
     def main():
         if hvd.rank() == 0:
             if caller == "thread":
@@ -82,8 +87,9 @@ def test_shutdown_fails_this_ranks_own_pending_operations(on_ranks, caller):
                 signal.signal(signal.SIGALRM, lambda *_: hvd.shutdown())
                 signal.setitimer(signal.ITIMER_REAL, 0.3)
             assert "shut down on this rank" in failure_of(hvd.barrier)
-        else:
-            time.sleep(1)
+            (tmp_path / "failed").touch()
+        while not (tmp_path / "failed").exists():
+            time.sleep(0.05)
 
     on_ranks(2, main)
 
@@ -158,13 +164,13 @@ def test_a_thread_that_may_still_submit_is_no_deadlock(on_ranks):
 
 
 def test_stall_settings(capfd):
-    def main():
+    def main(seconds):
         hvd.init()
-        time.sleep(3.5 * hvd.rank())
+        time.sleep(seconds * hvd.rank())
         hvd.barrier()
 
     env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "1", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "1"}
-    HorovodRunner(np=-2, env={**env, "HOROVOD_STALL_CHECK_DISABLE": "1"}).run(main)
+    HorovodRunner(np=-2, env={**env, "HOROVOD_STALL_CHECK_DISABLE": "1"}).run(main, seconds=3.5)
     assert capfd.readouterr().err == ""
     with pytest.raises(RankError, match=r"Missing ranks:\n1!: \[barrier"):
-        HorovodRunner(np=-2, env=env).run(main)
+        HorovodRunner(np=-2, env=env).run(main, seconds=100)

@@ -3,11 +3,11 @@
 import _thread
 import json
 import threading
-import time
 
 import horovod.torch as hvd
 import pytest
 import torch
+from support.leaks import eventually
 from support.torch_models import batch, compare, network, steps, weights
 from torch import nn, optim
 
@@ -40,7 +40,8 @@ def test_buckets_complete_before_the_pass_ends(on_hosts, tmp_path, threshold, ea
         hvd.start_timeline(path)
 
         def pause(gradient):
-            time.sleep(1)
+            patience = 30 if int(threshold) else 1
+            eventually(lambda: path.exists() and '"BUCKET"' in path.read_text(), patience)
             hvd.stop_timeline()
 
         model[0].weight.register_hook(pause)

@@ -1,5 +1,6 @@
 """Replicas start equal, by the program's broadcast or by hvrun's."""
 
+import os
 import warnings
 
 import horovod.torch as hvd
@@ -45,7 +46,8 @@ def test_broadcast_parameters(everywhere):
             model = build(hvd.rank())
             assert hvd.broadcast_parameters(form(model.state_dict()), root_rank=1) is None
             assert_close(model.state_dict(), build(1).state_dict(), atol=0, rtol=0)
-        for wrong in (model.parameters(), model, [1.0]):
+        hvd.broadcast_parameters({"0._extra_state": {"not": "a tensor"}}, 0)
+        for wrong in (model.parameters(), model, [1.0], {"model": model.state_dict()}):
             with pytest.raises(ValueError, match="params must"):
                 hvd.broadcast_parameters(wrong, 0)
 
@@ -163,3 +165,11 @@ def test_main_needs_no_init_and_its_model_comes_back(capfd):
 
     assert torch.equal(weights(HorovodRunner(np=-2).run(main)), weights(network(seed=0)))
     assert capfd.readouterr().err.count("hvrun: The ranks' weights differ") == 1
+
+
+def test_sync_batch_norm_may_be_the_first_use_of_the_engine():
+    def main():
+        own = torch.full((2, 1), float(os.environ["HOROVOD_RANK"]))
+        return hvd.SyncBatchNorm(1)(own).detach()
+
+    assert_close(HorovodRunner(np=-2).run(main), -torch.ones(2, 1), atol=1e-3, rtol=0)

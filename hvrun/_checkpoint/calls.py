@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,14 @@ from hvrun._checkpoint.manifest import OBJECT_NAME, Entry, Manifest
 from hvrun._checkpoint.scratch import scratch_folder
 from hvrun._checkpoint.shelf import Shelf
 from hvrun._checkpoint.team import Team
+from hvrun._checks import integer
 
 
 def save(open_shelf: Callable[[], Shelf], step: int, objects: Mapping[str, Any]) -> None:
     team = Team("Checkpoints.save")
     with team.unnoticed(), contextlib.ExitStack() as stack:
         with team.together():
-            step, keepers = _checked_step(step), _keepers(objects)
+            step, keepers = integer("step", step, 0), _keepers(objects)
             if team.leads:
                 shelf, scratch = open_shelf(), stack.enter_context(scratch_folder())
         team.agree(f"step {step}: {_listing(keepers)}")
@@ -98,14 +98,6 @@ def _keepers(objects: Mapping[str, Any]) -> dict[str, Keeper]:
 def _listing(keepers: Mapping[str, Keeper]) -> str:
     words = (f"{name} ({'sharded ' * bool(k.sharded)}{k.kind})" for name, k in keepers.items())
     return ", ".join(words) or "no objects"
-
-
-def _checked_step(step: int) -> int:
-    if isinstance(step, bool) or not hasattr(step, "__index__"):
-        raise TypeError(f"The step must be an integer, not {step!r}.")
-    if step < 0:
-        raise ValueError(f"The step must not be negative, and is {step}.")
-    return operator.index(step)
 
 
 def _check_mutable(keepers: Mapping[str, Keeper]) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from hvrun._checks import integer
 from hvrun._urls import locate
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ class Checkpoints:
         keep: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if keep is not None and operator.index(keep) < 1:
-            raise ValueError(f"keep must be at least 1, or None to keep all, and is {keep}.")
+        if keep is not None:
+            keep = integer("keep", keep, 1)
         if not os.fspath(folder):
             raise ValueError("The folder of the checkpoints is an empty string.")
         self.values: dict[str, Any] = {}

@@ -15,11 +15,11 @@ import cloudpickle
 import numpy as np
 
 from hvrun._control import membership
-from hvrun._control.stalls import tabulate
 from hvrun._engine import runtime
 from hvrun._engine.notices import warn_once
 from hvrun._engine.objects import broadcast_object, gather_objects
 from hvrun._engine.transfers import Broadcast
+from hvrun._wording import tabulate
 
 
 class Team:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
 import socket
 import sys
@@ -23,6 +22,7 @@ from typing import Any, NamedTuple
 from hvrun._control import lone_hub, mpi_world
 from hvrun._control.link import Link
 from hvrun._control.ticket import Ticket
+from hvrun._extras import require
 from hvrun._settings import Settings
 
 _SIZES = ("HOROVOD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -110,7 +110,7 @@ def _under_torchrun() -> _Seat | None:
 
 @contextlib.contextmanager
 def _through_store(ticket: bytes) -> Iterator[bytes]:
-    distributed = importlib.import_module("torch.distributed")
+    distributed = require("torch.distributed", "Meeting at MASTER_ADDR")
     store, _, _ = next(distributed.rendezvous("env://", timeout=timedelta(days=20)))
     key = f"hvrun/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     if ticket:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from hvrun._control.messages import Departure, Pending, Report
+from hvrun._wording import name_ranks, tabulate
 
 _NAMES_SHOWN = 6
 _STACKS_SHOWN = 4
@@ -17,26 +17,6 @@ _CURE = (
     "after each rank's last batch.\n"
     "If only some ranks reach a call, as under `if hvd.rank() == 0`, make every rank call it."
 )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Return, for example, 'rank 2' or 'ranks 0, 2-5'."""
-    ordered = sorted(ranks)
-    spans = []
-    for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(spans)}"
-
-
-def tabulate(views: Mapping[int, str]) -> str:
-    """Lay out a line for each distinct view, headed by the ranks that hold it."""
-    holders = defaultdict(list)
-    for rank, view in sorted(views.items()):
-        holders[view].append(rank)
-    rows = [(name_ranks(ranks), view) for view, ranks in holders.items()]
-    width = max(len(ranks) for ranks, _ in rows)
-    return "\n".join(f"  {ranks:<{width}}   {view}" for ranks, view in rows)
 
 
 class Scene:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from hvrun._extras import require, wants_tf_keras
 
 _Batches = Generator[Any, None, None]
 _Roles = tuple[str | Sequence[str] | None, ...]  # the columns of x, y and sample_weight
@@ -32,8 +33,7 @@ def feed(
 
     if _is_on_torch():
         return _torch_loader(lambda: arranged(epoch("torch")), length)
-    import tensorflow as tf
-
+    tf = require("tensorflow", "for_keras")
     if spec is None:
         with contextlib.closing(samples):
             first = list(itertools.islice(arranged(samples), 2))
@@ -55,7 +55,7 @@ def _pick(batch: Any, names: Any) -> Any:
 
 
 def _is_on_torch() -> bool:
-    if os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true"):
+    if wants_tf_keras():
         return False
     try:
         import keras

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
+import importlib.util
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hvrun._checks import integer
 from hvrun._data.placeholder import resolve
 from hvrun._data.position import Position
 from hvrun._extras import require
@@ -60,18 +61,20 @@ class ParquetLoader:
 
         if tensors not in ("numpy", "torch"):
             raise ValueError(f"tensors must be 'numpy' or 'torch', not {tensors!r}.")
+        if tensors == "torch" and not importlib.util.find_spec("torch"):  # importing it is slow
+            require("torch", "tensors='torch'")
         if isinstance(columns, str):
             raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
         self._recipe = Recipe(
-            batch_size=_count("batch_size", batch_size, 1),
+            batch_size=integer("batch_size", batch_size, 1),
             columns=None if columns is None else list(columns),
             shuffle=bool(shuffle),
-            shuffle_rows=None if shuffle_rows is None else _count("shuffle_rows", shuffle_rows, 1),
-            seed=_count("seed", seed, 0),
+            shuffle_rows=None if shuffle_rows is None else integer("shuffle_rows", shuffle_rows, 1),
+            seed=integer("seed", seed, 0),
             transform=transform,
             batch_transform=batch_transform,
             drop_last=bool(drop_last),
-            prefetch=_count("prefetch", prefetch, 0),
+            prefetch=integer("prefetch", prefetch, 0),
             tensors=tensors,
         )
         # On the driver this is a placeholder, so a loader that is passed to `run` shards too.
@@ -104,7 +107,7 @@ class ParquetLoader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. A loaded position in that same epoch is kept."""
         if self._position.in_use or epoch != self._position.epoch:
-            self._position = Position(_count("epoch", epoch, 0))
+            self._position = Position(integer("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         return self._position.save(self._layout())
@@ -173,9 +176,3 @@ class ParquetLoader:
             # They set the size of the default window.
             "columns": sorted(recipe.columns) if recipe.shuffle and recipe.columns else None,
         }
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
-    return operator.index(value)

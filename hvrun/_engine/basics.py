@@ -21,10 +21,13 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         process_sets: The sets to register, or "dynamic" to allow `add_process_set`.
     """
     dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
-    wanted = [] if dynamic else list(process_sets or ())
+    given = () if dynamic else process_sets or ()
+    wanted = list(given) if isinstance(given, Iterable) else [None]
     static = [each for each in wanted if isinstance(each, ProcessSet)]
     if len(static) < len(wanted):
-        raise ValueError(f"process_sets must be ProcessSets or 'dynamic', not {process_sets!r}.")
+        raise ValueError(
+            f"process_sets must be ProcessSets in a list, or 'dynamic', not {process_sets!r}."
+        )
     is_communicator = mpi_world.is_communicator(comm)
     if not (is_communicator or isinstance(comm, Iterable | None)):
         raise ValueError(f"comm must be None, ranks or an MPI communicator, not {comm!r}.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hvrun._control.stalls import name_ranks, tabulate
 from hvrun._engine.barriers import Barrier, Join
 from hvrun._engine.buckets import Bucket
 from hvrun._engine.collective import Collective
@@ -15,6 +14,7 @@ from hvrun._engine.reductions import Allreduce, Reducescatter, reduce_together
 from hvrun._engine.transfers import Allgather, Alltoall, Broadcast
 from hvrun._errors import MismatchError
 from hvrun._transport.base import Transport
+from hvrun._wording import name_ranks, tabulate
 
 if TYPE_CHECKING:
     from hvrun._engine.group import Group

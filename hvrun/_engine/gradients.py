@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hvrun._control.stalls import tabulate
 from hvrun._engine.collective import Collective, describe_layout, digest
 from hvrun._engine.reductions import check_reduction, reduce_together
 from hvrun._engine.transfers import gather_rows
@@ -20,6 +19,7 @@ from hvrun._errors import MismatchError
 from hvrun._transport import arithmetic, staging
 from hvrun._transport.arithmetic import Array, Reduction
 from hvrun._transport.base import Transport
+from hvrun._wording import tabulate
 
 if TYPE_CHECKING:
     from hvrun._engine.group import Group

@@ -8,6 +8,9 @@ from hvrun._engine import runtime
 
 def warn_once(text: str, topic: str | None = None) -> None:
     """Warn once per `init` about each topic, which by default is the text itself."""
+    if not runtime.is_usable():
+        warnings.warn(text, stacklevel=2)
+        return
     current = runtime.current()
     warned: set[str] = current.shared(__name__, set)
     if (topic or text) not in warned:

@@ -147,6 +147,8 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set. Every rank calls this. Return False if it is global or unregistered."""
     _require_dynamic()
+    if not isinstance(process_set, ProcessSet):
+        raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}.")
     if not (set_id := process_set.process_set_id):
         return False
     _agree("remove_process_set", process_set.ranks)

@@ -26,8 +26,6 @@ _MEANINGLESS = {"b": (Average, Adasum), "i": (Adasum,), "u": (Adasum,), "c": (Mi
 
 def check_reduction(group: Group, reduction: Reduction, arrays: Iterable[Array] = ()) -> None:
     op = reduction.op
-    if not Average <= op <= arithmetic.Product:
-        raise ValueError(f"op must be one of {', '.join(arithmetic.OP_NAMES)}, not {op!r}.")
     for array in arrays:
         if op in _MEANINGLESS.get(array.dtype.kind, ()):
             raise ValueError(f"{arithmetic.OP_NAMES[op]} is not defined for {array.dtype} tensors.")

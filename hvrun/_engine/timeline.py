@@ -15,7 +15,7 @@ _WITH_LAYOUT_FIRST = ("allreduce", "broadcast", "reducescatter")
 
 
 class Timeline:
-    """The file is only ever appended to, as object stores demand. The format allows a missing
+    """The file is written in sequence, as object stores demand. The format allows a missing
     closing bracket, so the trace of a killed job loads too."""
 
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hvrun._extras import require
 from hvrun._frontends import programs
 
 
@@ -104,8 +105,7 @@ def _driver_gpus() -> list[str]:
     if spark and "gpu" in spark.resources:
         addresses = spark.resources["gpu"].addresses
     else:
-        import torch
-
+        torch = require("torch", "use_gpu")
         visible = gpus.visible(os.environ)
         addresses = [visible[i] if visible else str(i) for i in range(torch.cuda.device_count())]
     if not addresses:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
+from hvrun._checks import integer
+
 if TYPE_CHECKING:
     from hvrun._launch.job import Job
 
@@ -49,7 +51,7 @@ def run(
     from hvrun._launch.backends import ssh
     from hvrun._launch.listing import Listing
 
-    num_proc = _renamed("np", np, "num_proc", num_proc)
+    num_proc = integer("num_proc", _renamed("np", np, "num_proc", num_proc))
     min_num_proc = _renamed("min_np", min_np, "min_num_proc", min_num_proc)
     max_num_proc = _renamed("max_np", max_np, "max_num_proc", max_num_proc)
     nics = _renamed(
@@ -159,8 +161,8 @@ def _spark_job(
     from hvrun._launch import environment, job, logs, payload
     from hvrun._launch.backends import spark_session
 
-    if num_proc is not None and num_proc < 1:
-        raise ValueError(f"num_proc must be at least 1, not {num_proc}.")
+    if num_proc is not None:
+        integer("num_proc", num_proc, 1)
     if not spark_session.exists():
         raise RuntimeError("Could not find an active SparkContext. Start a Spark session first.")
     variables, settings = job.configure(environment.checked(env))

@@ -8,7 +8,7 @@ from pathlib import Path
 from hvrun._launch import logs
 from hvrun._launch.job import Job
 from hvrun._launch.payload import Payload
-from hvrun._units import format_bytes
+from hvrun._wording import format_bytes
 
 
 def show(job: Job, parts: Sequence[Payload], ranks: str, log_folder: Path) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hvrun._errors import RankError
 from hvrun._launch.logs import Logs
 from hvrun._launch.protocol import Halted, Raised
-from hvrun._units import format_bytes
+from hvrun._wording import format_bytes
 
 _SIGNAL_HINTS: dict[int, str] = {
     signal.SIGKILL: "If nobody killed it, it probably ran out of memory: try a smaller batch.",

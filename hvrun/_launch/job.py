@@ -45,7 +45,7 @@ class Job:
 def configure(env: Mapping[str, str]) -> tuple[dict[str, str], Settings]:
     """Return the variables and settings of a job that this process starts, if it can start one."""
     if sys.platform != "linux":
-        raise RuntimeError(f"hvrun starts ranks only on Linux, and this is {sys.platform}.")
+        raise RuntimeError(f"hvrun runs only on Linux, and this is {sys.platform}.")
     if link.current:
         raise RuntimeError(
             "A rank can't start a job of its own. If a module starts one when it is imported, "

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from hvrun._launch import captures
 from hvrun._launch.per_rank import Deliver, PerRank
 from hvrun._launch.pickler import Pickler, Unpickler, pickled_size
-from hvrun._units import format_bytes
+from hvrun._wording import format_bytes
 
 _LARGE_BYTES = 10 << 20
 Surroundings = Callable[[], contextlib.AbstractContextManager[object]]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -58,3 +60,20 @@ class Rebuilt:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._call
+
+
+def write_frame(frame: Any, cleanup: contextlib.ExitStack) -> str:
+    """Have Spark write a DataFrame to a folder of this machine, which `cleanup` removes."""
+    is_connect = type(frame).__module__.startswith("pyspark.sql.connect")
+    master = "Spark Connect" if is_connect else frame.sparkSession.sparkContext.master
+    if not master.startswith("local"):
+        raise ValueError(
+            f"This DataFrame's rows are on a cluster ({master}), and would be used on the driver's "
+            "machine. Run with a positive np, or write them to Parquet and shard that path, or "
+            "shard df.toPandas() if they are few."
+        )
+    folder = os.path.join(
+        cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvrun-")), "rows"
+    )
+    frame.write.parquet(f"file://{folder}")
+    return folder

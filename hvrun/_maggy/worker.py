@@ -10,6 +10,7 @@ from typing import Any
 
 from hvrun._engine import runtime
 from hvrun._engine.objects import allgather_object
+from hvrun._extras import require
 from hvrun._launch import gpus
 from hvrun._maggy.config import DatasetConfig
 
@@ -46,8 +47,8 @@ def train(
 
 
 def _set_up(train_fn: Callable[..., Any], config: DatasetConfig) -> Any:
+    torch = require("torch", "lagom")
     import numpy as np
-    import torch
 
     from hvrun._maggy import loaders, modules
     from hvrun.torch import _default_group

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import time
 from collections.abc import Callable
 
 from hvrun._control.link import WAKE_SECONDS
+
+if sys.platform != "linux":  # every adapter imports this, and the lookups below would fail
+    raise ImportError(f"hvrun runs only on Linux, and this is {sys.platform}.")
 
 SEMAPHORE_BYTES = 128  # room for any sem_t, on a cache line of its own
 _SPINS, _YIELDS = range(40), range(800)  # together, under a millisecond

@@ -6,8 +6,8 @@ import html
 import statistics
 from dataclasses import dataclass, field
 
-from hvrun._units import format_bytes
 from hvrun._watch import charts
+from hvrun._wording import format_bytes
 
 _HEADINGS = ("rank", "host", "outcome", "wall", "CPU", "waiting", "peak memory", "GPU memory")
 _TEXT_COLUMNS = (1, 2)

@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 
-from hvrun._units import format_seconds
 from hvrun._watch import charts
 from hvrun._watch.ledger import Ledger
+from hvrun._wording import format_seconds
 
 _ERASE = "\r\x1b[K"
 _LINE_SECONDS = 10.0

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import os
 from typing import Any
 
-from hvrun._extras import require
+from hvrun._extras import require, wants_tf_keras
 
-_LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
-
-keras: Any = require("tf_keras" if _LEGACY else "keras", "horovod.keras")
+keras: Any = require("tf_keras" if wants_tf_keras() else "keras", "horovod.keras")
 """Supplies the base classes. Optimizers and models of the other Keras are accepted too."""
 
 

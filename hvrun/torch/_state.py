@@ -19,18 +19,26 @@ def broadcast_parameters(
     """Overwrite a `state_dict()`, or a list of tensors or of (name, tensor), with the root's."""
     if isinstance(params, Mapping):
         # A module's extra state needn't be a tensor, and can't be set through the dict.
-        tensors = [params[key] for key in sorted(params) if torch.is_tensor(params[key])]
+        named = [
+            (key, params[key])
+            for key in sorted(params)
+            if torch.is_tensor(params[key]) or not str(key).endswith("_extra_state")
+        ]
     elif isinstance(params, list | tuple):
         named = [entry if isinstance(entry, tuple) else ("", entry) for entry in params]
-        tensors = [tensor for _, tensor in sorted(named, key=lambda entry: str(entry[0]))]
+        named.sort(key=lambda entry: str(entry[0]))
     else:
         raise ValueError(
             f"params must be a dict, such as model.state_dict(), or a list, and is a "
             f"{type(params).__name__}."
         )
-    if not all(map(torch.is_tensor, tensors)):
-        raise ValueError("params must hold tensors, or (name, tensor) tuples.")
-    _broadcast("parameters", tensors, root_rank)
+    for key, value in named:
+        if not torch.is_tensor(value):
+            raise ValueError(
+                f"params must hold tensors, or (name, tensor) tuples, and {key or 'one'} is a "
+                f"{type(value).__name__}. Other values are for broadcast_object."
+            )
+    _broadcast("parameters", [tensor for _, tensor in named], root_rank)
 
 
 def broadcast_optimizer_state(

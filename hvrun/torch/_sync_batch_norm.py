@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hvrun._engine import basics
+from hvrun._engine import basics, runtime
 from hvrun._engine.operations import Operations
 from hvrun._transport.arithmetic import Sum
 from hvrun.torch._bridge import bridge, eager
@@ -32,9 +32,9 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         self._check_input_dim(input)
-        # Where nothing has been initialized, as on the driver, the layer is ordinary batch norm.
+        # Outside a job, as on the driver, the layer is ordinary batch norm.
         uses_batch = self.training or self.running_mean is None
-        if not (uses_batch and basics.is_initialized() and basics.size() > 1):
+        if not (uses_batch and runtime.is_usable() and basics.size() > 1):
             return super().forward(input)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _moments(x)

@@ -29,9 +29,9 @@ def is_alive(pid):
 
 def eventually(condition, seconds):
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
+    while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return condition()
+    return value
 
 
 class LeakWatch:
@@ -43,9 +43,7 @@ class LeakWatch:
         self._accepted = self._snapshot()
 
     def check(self):
-        eventually(lambda: not self._left(), 5)
-        left = self._left()
-        assert not left, left
+        assert eventually(lambda: not self._left(), 5), self._left()
 
     def _left(self):
         new = self._snapshot() - self._accepted

@@ -14,7 +14,7 @@ from hvrun._data.parquet import convert, order
 from hvrun._data.parquet.catalog import Column
 from hvrun._data.parquet.rows import ParquetRows
 from hvrun._data.parquet.scan import Tables
-from hvrun._data.prefetch import ahead
+from hvrun._prefetch import ahead
 
 Batches = Generator[Any, None, None]
 _Chunks = Generator[tuple[int, dict[str, Any]], None, None]

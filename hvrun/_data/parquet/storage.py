@@ -1,4 +1,7 @@
-"""List and open the files at a path or URL."""
+"""List and open the files at a path or URL.
+
+pyarrow's wrapper of fsspec is not used, since it can't turn off reading ahead.
+"""
 
 from __future__ import annotations
 

@@ -6,14 +6,13 @@ import abc
 import contextlib
 import os
 import sys
-import tempfile
 from collections.abc import Sequence, Set
 from typing import Any
 
 from hvrun._control import network
 from hvrun._control.ticket import Ticket, listen_host
 from hvrun._launch import modules
-from hvrun._launch.per_rank import Cut, Delivery
+from hvrun._launch.per_rank import Cut, Delivery, write_frame
 from hvrun._launch.protocol import AgentHello
 
 
@@ -67,20 +66,3 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def stop(self) -> None:
         """Return once nothing that `start` began is left."""
-
-
-def write_frame(frame: Any, cleanup: contextlib.ExitStack) -> str:
-    """Have Spark write a DataFrame to a folder of this machine, which `cleanup` removes."""
-    is_connect = type(frame).__module__.startswith("pyspark.sql.connect")
-    master = "Spark Connect" if is_connect else frame.sparkSession.sparkContext.master
-    if not master.startswith("local"):
-        raise ValueError(
-            f"This DataFrame's rows are on a cluster ({master}), and would be used on the driver's "
-            "machine. Run with a positive np, or write them to Parquet and shard that path, or "
-            "shard df.toPandas() if they are few."
-        )
-    folder = os.path.join(
-        cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvrun-")), "rows"
-    )
-    frame.write.parquet(f"file://{folder}")
-    return folder

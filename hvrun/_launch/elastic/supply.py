@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Sequence, Set
 
+from hvrun._checks import integer
 from hvrun._launch.backends.base import Backend
 from hvrun._launch.protocol import AgentHello
 
@@ -20,14 +21,14 @@ class Limits:
 
     @classmethod
     def of(cls, first: int, fewest: int | None, most: float | None, resets: int | None) -> Limits:
-        fewest = first if fewest is None else fewest
-        most = math.inf if most is None else most
+        fewest = first if fewest is None else integer("min_num_proc", fewest)
+        most = math.inf if most is None else integer("max_num_proc", most)
         if not 1 <= fewest <= first <= most:
             raise ValueError(
                 f"The job is to start with {first} ranks, and have from {fewest} to {most}. "
                 "Those must be in order, and at least 1."
             )
-        if resets is not None and resets < 0:
+        if resets is not None and integer("reset_limit", resets) < 0:
             raise ValueError(f"The reset limit can't be {resets}.")
         return cls(first, fewest, most, math.inf if resets is None else resets)
 

@@ -1,7 +1,7 @@
 """Horovod's import names for hvrun."""
 
-from hvrun._aliases import refuse_to_stand_in
+from hvrun import _aliases
 from hvrun._frontends.horovod_run import run
 
 __version__ = "0.28.1"
-refuse_to_stand_in()
+_aliases.refuse_to_stand_in()

@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from hvrun._control.stalls import tabulate
 from hvrun._engine import runtime
 from hvrun._engine.collective import Collective
 from hvrun._engine.group import Group
 from hvrun._engine.transfers import Allgather
 from hvrun._errors import MismatchError, PeerError
 from hvrun._transport.base import Transport
+from hvrun._wording import tabulate
 
 # What a rank can want, in the words that reports use.
 BACKWARD = "backward()"

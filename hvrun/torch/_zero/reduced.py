@@ -37,8 +37,8 @@ class Reduced:
         self._zero.backward_epilogue()
         self._exists = True
 
-    def step(self) -> bool:
-        """Use up the gradients. Return False if they had overflowed, and no step was taken."""
+    def step(self) -> None:
+        """Use up the gradients. If they have overflowed, no step is taken."""
         if self._offloaded:  # DeepSpeed measured them on their way out, before any edit
             norms = self._zero.norm_for_param_grads
             for index, parameter in enumerate(self._parameters):
@@ -47,7 +47,6 @@ class Reduced:
             self._zero.local_overflow = False
         self._engine.step()
         self._exists = False
-        return bool(self._engine.was_step_applied())
 
     def read(self, index: int) -> torch.Tensor:
         buffers = self._buffers(index) or [self._located[index].master[:0]]

@@ -10,6 +10,8 @@ from torch.utils.data import Sampler
 
 from hvrun._engine import basics, runtime
 
+__all__ = ["ElasticSampler"]
+
 
 class ElasticSampler(Sampler[int]):
     """Put it in the `TorchState`. Call `record_batch` after a batch, `set_epoch` after an epoch."""

@@ -13,6 +13,16 @@ from hvrun._engine.objects import broadcast_object
 from hvrun.torch._state import broadcast_optimizer_state, broadcast_parameters, load_exactly
 from hvrun.torch.elastic.sampler import ElasticSampler
 
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
 
 class TorchState(TrainingState):
     """Each keyword becomes an attribute. Values that have a handler are restored in place."""
