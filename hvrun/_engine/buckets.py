@@ -9,7 +9,6 @@ import numpy as np
 
 from hvrun._engine.collective import Collective, digest
 from hvrun._engine.gradients import Gradient
-from hvrun._transport.arithmetic import Array
 from hvrun._transport.base import Transport
 from hvrun._transport.windows import cut
 
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 _FEWEST_BUCKETS = 4
 _SMALLEST_BYTES = 1 << 20
 
-Room = tuple[bytes, Array]
-"""The digest of a bucket's gradients, and the memory of their copy."""
 Plan = list[list[str]]
 
 
@@ -49,26 +46,14 @@ class Bucket(Collective):
     kind = "bucket"
     ahead = True
 
-    def __init__(
-        self, group: Group, name: str, gradients: dict[str, Gradient] | None, room: Room | None
-    ) -> None:
-        """`room` is that of an earlier bucket, which is over."""
+    def __init__(self, group: Group, name: str, gradients: dict[str, Gradient] | None) -> None:
         super().__init__(group, name)
         forms = {key: gradient.form() for key, gradient in (gradients or {}).items()}
         kinds = {(form[0], *form[2:]) for form in forms.values()}
         if gradients and len(kinds) == 1 and all(g.indices is None for g in gradients.values()):
             self.gradients = gradients
             self.particular = digest(forms)
-            flats = [gradient.values.reshape(-1) for gradient in gradients.values()]
-            if room and room[0] == self.particular:
-                self._copy = np.concatenate(flats, out=room[1])
-            else:
-                self._copy = np.concatenate(flats)
-
-    @property
-    def room(self) -> Room | None:
-        """To fill host memory again is much quicker than to get new pages. Torch keeps a GPU's."""
-        return (self.particular, self._copy) if isinstance(self._copy, np.ndarray) else None
+            self._copy = np.concatenate([g.values.reshape(-1) for g in gradients.values()])
 
     @property
     def label(self) -> str:
@@ -76,7 +61,7 @@ class Bucket(Collective):
 
     @classmethod
     def stand_in(cls, group: Group, terms: Any, device: str) -> Collective:
-        return cls(group, "", None, None)
+        return cls(group, "", None)
 
     def execute(self, transport: Transport, particulars: dict[int, Any]) -> bool:
         offers = list(particulars.values())

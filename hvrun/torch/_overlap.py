@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from hvrun._engine import buckets
-from hvrun._engine.buckets import Bucket, Plan, Room
+from hvrun._engine.buckets import Bucket, Plan
 from hvrun._engine.group import Group
 from hvrun._errors import PeerError
 from hvrun._transport import device_array
@@ -35,7 +35,6 @@ class Overlap:
         self._most_bytes = most_bytes
         self._plan: Plan = []
         self._bucket_of: dict[str, int] = {}
-        self._rooms: dict[str, Room | None] = {}
         self.reconsider()
         self._begin()
 
@@ -75,7 +74,6 @@ class Overlap:
             for bucket in self._started.values():
                 bucket.note = note
             done = [bucket for _, bucket in sorted(self._started.items()) if bucket.wait()]
-            self._rooms = {bucket.name: bucket.room for bucket in done}
             stale = any(not self._is_current(key, slots) for b in done for key in b.gradients)
             return done, stale or self._outdated, self._propose()
         finally:
@@ -86,7 +84,7 @@ class Overlap:
         proposal = next(filter(None, proposals), [])
         if stale or proposal:
             self._plans_left = max(0, self._plans_left - bool(proposal))
-            self._plan, self._outdated, self._rooms = proposal, False, {}
+            self._plan, self._outdated = proposal, False
             self._bucket_of = {key: n for n, keys in enumerate(proposal) for key in keys}
             self._begin()
 
@@ -107,8 +105,7 @@ class Overlap:
         grads = {key: slots[key].grad if key in slots else None for key in keys}
         present = {key: grad for key, grad in grads.items() if grad is not None}
         gradients = {key: slots[key].pack() for key in keys} if len(present) == len(keys) else None
-        name = f"{self.joins}.{number}"
-        bucket = Bucket(self._group, name, gradients, self._rooms.pop(name, None))
+        bucket = Bucket(self._group, f"{self.joins}.{number}", gradients)
         bucket.start()
         self._started[number] = bucket
         for key, grad in present.items():
