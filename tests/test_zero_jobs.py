@@ -1,5 +1,6 @@
 """ZeRO with checkpoints, with DeepSpeed's own API, and at the start and end of a job."""
 
+import argparse
 import json
 import os
 import warnings
@@ -7,7 +8,7 @@ import warnings
 import horovod.torch as hvd
 import pytest
 import torch
-from support.zero import Alone, Network, Sharded, assert_close, stages, steps, zero
+from support.zero import Alone, Network, Sharded, assert_close, rows, stages, steps, zero
 from torch import optim
 
 import hvrun
@@ -158,6 +159,57 @@ def test_a_config_for_gpus_trains_on_cpus_and_resumes_elsewhere(on_ranks, stage,
         assert option in said.partition("are ignored")[2]
     assert "sets no gradient_clipping" in said
     on_ranks(3, second)
+
+
+def test_a_config_file_may_come_from_deepspeeds_flag(on_ranks, tmp_path):
+    def main():
+        import deepspeed
+
+        flags = argparse.Namespace(deepspeed_config=str(path))
+        engine = deepspeed.initialize(args=flags, model=Network())[0]
+        engine_steps(engine, [0])
+        return engine.zero_optimization_stage(), engine.global_steps, flags.deepspeed_config
+
+    config = FOR_GPUS | {"zero_optimization": {"stage": 2}, "gradient_clipping": 1.0}
+    (path := tmp_path / "config.json").write_text(
+        json.dumps(config, indent=1), "utf-8-sig", newline="\r\n"
+    )
+    assert on_ranks(2, main) == [(2, 1, str(path))] * 2
+
+
+@pytest.mark.parametrize(
+    ("stage", "options"),
+    [
+        (2, {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 2}}),
+        (3, {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 2}}),
+        (1, {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}),
+        (0, {"bf16": {"enabled": True}}),
+    ],
+)
+def test_an_engine_in_half_precision_resumes_where_it_was(on_ranks, tmp_path, stage, options):
+    def leg(seed, indices, folder):
+        engine, optimizer = initialize(stage, seed, zero_optimization={"stage": stage}, **options)
+        checkpoints = hvrun.Checkpoints(tmp_path / folder)
+        checkpoints.restore(model=engine, optimizer=optimizer)
+        scales, half = [], engine.module.gain.dtype
+        for index in indices:
+            scales.append(getattr(optimizer, "loss_scale", 1))
+            inputs, targets = rows(index, hvd.rank(), hvd.size())
+            engine.backward((engine(inputs.to(half)).float() - targets).square().mean())
+            engine.step()
+        checkpoints.save(indices.stop, model=engine, optimizer=optimizer)
+        engine.destroy()
+        checkpoints.restore(model=(plain := Network()))
+        return plain.state_dict(), scales
+
+    def main():
+        expected, scales = leg(0, range(4), "straight")
+        leg(0, range(3), "resumed")
+        actual, [scale] = leg(1, range(3, 4), "resumed")
+        assert scale == scales[3] == (32 if "fp16" in options else 1)
+        assert_close(actual, expected, 0 if stage else 0.01)
+
+    on_ranks(2, main)
 
 
 def test_a_job_needs_no_compiler_and_returns_whole_models(tmp_path):

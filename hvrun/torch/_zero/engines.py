@@ -45,7 +45,7 @@ def _initialize(deepspeed: ModuleType, original: Callable[..., Any], given: dict
     from_flag = getattr(arguments, "deepspeed_config", None)
     own = given.get("config") or given.get("config_params") or from_flag or {}
     if not isinstance(own, Mapping):
-        own = deepspeed.runtime.config.load_ds_config(os.fspath(own))
+        own = deepspeed.load_ds_config(os.fspath(own))
     if not (own or current.settings.zero):
         return original(**given)  # which says what is missing
     if not (current.settings.zero or "gradient_clipping" in own) and current.is_rank_zero:
