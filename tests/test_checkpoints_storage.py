@@ -300,3 +300,10 @@ def test_a_save_leaves_the_scratch_files_of_a_running_one(tmp_path):
 
     Checkpoints(tmp_path).save(2, mark=2, table=np.full(50, 2), written_last=Interloper())
     assert restored(Checkpoints(tmp_path)) == (2, 2)
+
+
+def test_a_folder_that_was_renamed_to_another_step_is_not_taken_for_it(tmp_path):
+    checkpoints = save(Checkpoints(tmp_path), 1, 2)
+    (tmp_path / "step-00000001").rename(tmp_path / "step-00000003")
+    with pytest.warns(UserWarning, match="is that of step 1"):
+        assert restored(checkpoints) == (2, 2)

@@ -292,6 +292,17 @@ def test_an_object_from_outside_the_job_is_not_unpickled(on_ranks):
     on_ranks(2, main)
 
 
+@pytest.mark.contract
+def test_a_group_of_small_tensors_that_fills_several_windows(everywhere):
+    def main():
+        size, lengths = hvd.size(), [7001 + index for index in range(600)]  # 35 MB
+        tensors = [np.arange(length) + 1.0 * hvd.rank() for length in lengths]
+        for length, total in zip(lengths, hvd.grouped_allreduce(tensors, op=hvd.Sum), strict=True):
+            assert np.array_equal(total, np.arange(length) * size + sum(range(size)))
+
+    everywhere(main)
+
+
 def test_more_requests_than_one_message_holds(everywhere):
     def main():
         names = [f"{index}{'x' * 5000}" for index in range(300)]

@@ -231,3 +231,8 @@ def test_bad_options_are_named(options, text):
 def test_shards_that_the_driver_cuts_are_refused():
     with pytest.raises(ValueError, match="can't use shards"):
         horovod.run(print, (hvrun.shard([1, 2]),), num_proc=2, min_num_proc=1)
+
+
+def test_a_job_ends_when_the_last_rank_with_the_state_is_lost():
+    with pytest.raises(RankError, match=r"(?s)^rank 0 .* SIGKILL.*holds the state is left"):
+        horovod.run(count_to(2, lambda state: state.step and die()), num_proc=1, min_num_proc=1)

@@ -10,6 +10,7 @@ import textwrap
 import threading
 import time
 
+import horovod
 import psutil
 import pytest
 from support.leaks import eventually, is_alive
@@ -153,3 +154,30 @@ def test_nothing_outlives_the_launcher(number):
         finally:
             launcher.kill()
     assert HorovodRunner(np=-2).run(lambda: hvd.size()) == 2
+
+
+def test_a_forked_child_that_returns_or_raises_does_not_speak_for_its_rank():
+    def main():
+        hvd.init()
+        statuses = []
+        for end in (lambda: "the child's", lambda: 1 / 0):
+            if not (child := os.fork()):
+                return end()
+            statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        return statuses, hvd.allreduce(1, op=hvd.Sum)
+
+    assert HorovodRunner(np=-2).run(main) == ([0, 1], 2)
+
+
+def test_a_full_disk_for_the_output_is_one_warning(tmp_path, capfd):
+    def main():
+        (tmp_path / "full").symlink_to("/dev/full")
+        (tmp_path / "full").replace(tmp_path / "rank.0" / "stdout")
+        print("first", flush=True)
+        print("second")
+        return "done"
+
+    assert horovod.run(main, output_filename=tmp_path) == ["done"]
+    output = capfd.readouterr()
+    assert output.out.endswith("<stdout>:second\n")
+    assert output.err.count("will be incomplete: [Errno 28]") == 1

@@ -227,3 +227,20 @@ def test_tensorflow_state_is_broadcast_at_every_sync(on_ranks):
             assert (set(variable.numpy()), state.step) == ({value}, 0)
 
     on_ranks(2, main)
+
+
+@on_tensorflow
+def test_the_state_for_a_tape_goes_back_to_its_commit(on_ranks, flavour):
+    def main():
+        import horovod.tensorflow as hvd
+
+        model = dense(seed=hvd.rank())
+        state = hvd.elastic.TensorFlowKerasState(model, epoch=hvd.rank())
+        state.sync()
+        state.commit()
+        randomized(model, 7)
+        state.restore()
+        assert_close(model.get_weights(), dense().get_weights())
+        return state.epoch
+
+    assert on_ranks(2, main, startup_env=flavour) == [0, 0]

@@ -156,3 +156,23 @@ def test_one_rank_can_fit_a_model_of_its_own(on_ranks):
             assert len(callbacks.callbacks) == 1
 
     on_ranks(2, main)
+
+
+@flavours()
+def test_a_ready_made_list_of_callbacks_stops_all_and_is_left_as_it_was(on_ranks, flavour):
+    def main():
+        keras, hvd = km.modules()
+        model, epochs = km.dense(), []
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), name="mine"), "mse")
+
+        def at_end(epoch, logs):
+            epochs.append(epoch)
+            model.stop_training |= hvd.rank() == 1 and epoch == 1
+
+        own = keras.callbacks.LambdaCallback(on_epoch_end=at_end)
+        callbacks = keras.callbacks.CallbackList([own], model=model)
+        km.fit(model, km.own(km.data(2, 2), hvd.rank()), epochs=5, callbacks=callbacks)
+        assert (callbacks.callbacks, model.optimizer.name) == ([own], "mine")
+        return epochs
+
+    assert on_ranks(2, main, startup_env=flavour) == [[0, 1]] * 2

@@ -185,3 +185,17 @@ def test_the_loaders_share_out_rows_anew_each_epoch(on_ranks, tmp_path):
     for rows, zero, one in zip((64, 21, 30), *on_ranks(2, main), strict=True):
         assert sorted(zero[0] + one[0]) == sorted(zero[1] + one[1]) == list(range(rows))
         assert zero[0] != zero[1]
+
+
+def test_the_loader_takes_what_it_can_from_a_sampler(on_ranks):
+    def main():
+        from maggy.core.patching import MaggyDataLoader
+        from torch.utils.data import BatchSampler, DistributedSampler
+
+        rows = list(range(12))
+        in_order = MaggyDataLoader(rows, 6, sampler=DistributedSampler(rows, 1, 0, shuffle=False))
+        with pytest.warns(UserWarning, match="shuffles batches of 3"):
+            batched = MaggyDataLoader(rows, batch_sampler=BatchSampler(rows, 3, False))
+        return [batch.tolist() for batch in in_order], [len(batch) for batch in batched]
+
+    assert on_ranks(2, main) == [([list(range(rank, 12, 2))], [3, 3]) for rank in (0, 1)]

@@ -255,3 +255,20 @@ def test_memory_is_flat_even_in_one_row_group(tmp_path, shuffle):
 def test_bad_options(hundred, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ParquetLoader(**{"source": hundred, "batch_size": 1} | options)
+
+
+def test_a_shuffled_epoch_resumes_at_any_batch_of_a_shard_that_cuts_row_groups(on_ranks, tmp_path):
+    def main():
+        def loader():
+            return ParquetLoader(path, 2, shuffle=True, shuffle_rows=6, exact=True)
+
+        whole, rests = [], []
+        for batch in (first := loader()):
+            whole.append(batch["id"].tolist())
+            (resumed := loader()).load_state_dict(first.state_dict())
+            rests.append([each["id"].tolist() for each in resumed])
+        assert rests[:-1] == [whole[done:] for done in range(1, len(whole))]
+        return [row for rows in whole for row in rows]
+
+    pq.write_table(pa.table({"id": range(152)}), path := tmp_path / "rows.parquet", 5)
+    assert sorted(row for own in on_ranks(3, main) for row in own) == list(range(152))

@@ -296,3 +296,11 @@ def test_a_bad_cell_is_traced_to_its_file_through_a_shuffle(tmp_path):
     with pytest.raises(ValueError, match=f"'row_means' of {folder}/part-bad can't be decoded"):
         read(folder, shuffle=True)
     assert not (tmp_path / "touched").exists()
+
+
+def test_dictionaries_and_tensors_inside_other_types(tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8).reshape(2, 4))
+    words = pa.ListArray.from_arrays([0, 1, 3], pa.array(["a", "b", "a"]).dictionary_encode())
+    batch = read(write(tmp_path / "rows.parquet", tensors=tensors, words=words))
+    assert batch["tensors"].tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert cells(batch["words"]) == [["a"], ["b", "a"]]

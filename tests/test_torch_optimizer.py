@@ -547,3 +547,20 @@ def test_one_rank_may_stop_early_and_join_or_go_on_without_a_step(on_ranks):
                 optimizer.step()
 
     on_ranks(2, main)
+
+
+def test_a_rank_that_skips_the_pass_takes_sparse_gradients_as_the_other_left_them(on_ranks):
+    def main():
+        table, dropped = (
+            nn.Embedding.from_pretrained(torch.zeros(3, 1), False, sparse=True),
+            nn.Parameter(torch.zeros(1)),
+        )
+        optimizer = hvd.DistributedOptimizer(optim.SGD([table.weight, dropped], 1.0))
+        if hvd.rank() == 0:
+            (table(torch.tensor([2, 2])) + dropped).sum().backward()
+            table.weight.grad.mul_(3)
+            dropped.grad = None
+        optimizer.step()
+        return table.weight.flatten().tolist(), dropped.item()
+
+    assert on_ranks(2, main) == [([0, 0, -3], 0)] * 2

@@ -1,5 +1,6 @@
 """Under ZeRO, on real DeepSpeed, a Horovod script trains as one process would."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -292,6 +293,49 @@ def test_replicated_weights_pickle_at_their_own_size(on_ranks):
         assert torch.equal(copy.deepcopy(model)[0].weight, model[0].weight)
         state = pickle.loads(pickle.dumps(optimizer)).state_dict()["state"]
         assert state[0]["exp_avg"].shape == (50, 50)
+
+    on_ranks(2, main, env=zero(2))
+
+
+@stages
+def test_horovods_way_to_accumulate_and_clip(on_ranks, stage):
+    def train(way):
+        model, is_sharded = Network(), isinstance(way, Sharded)
+        optimizer = way.wrap(optim.SGD(model.parameters(), 0.5, momentum=0.9))
+        if is_sharded:
+            optimizer.set_backward_passes_per_step(2)
+        for index in range(0, 6, 2):
+            optimizer.zero_grad()
+            optimizer.step()  # with no gradients, not even the momentum moves the weights
+            for each in (index, index + 1):
+                way.loss(model, each).backward()
+            if is_sharded:
+                optimizer.synchronize()
+            assert clip_grad_norm_(model.parameters(), 0.1) > 0.1
+            with optimizer.skip_synchronize() if is_sharded else contextlib.nullcontext():
+                optimizer.step()
+        return model
+
+    on_ranks(2, lambda: compare(train), env=zero(stage))
+
+
+def test_optimizers_and_states_that_do_not_fit_are_refused(on_ranks):
+    def main():
+        def trained(parameters, way):
+            optimizer = way.wrap(optim.Adam(parameters(model := Network())))
+            steps(way, model, optimizer, [0])
+            return optimizer
+
+        sharded = trained(lambda model: model.parameters(), Sharded())
+        backwards = trained(lambda model: list(model.parameters())[::-1], Alone())
+        with pytest.raises(ValueError, match="shape"):
+            sharded.load_state_dict(backwards.state_dict())
+        with pytest.raises(ValueError, match=r"groups have \[4\] parameters"):
+            sharded.load_state_dict(
+                trained(lambda model: model.body.parameters(), Alone()).state_dict()
+            )
+        with pytest.raises(hvd.HorovodInternalError, match="same parameters in one order"):
+            trained(lambda model: list(model.parameters())[:: 1 - 2 * hvd.rank()], Sharded())
 
     on_ranks(2, main, env=zero(2))
 
