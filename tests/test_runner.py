@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import horovod
 import numpy as np
@@ -274,6 +275,21 @@ def test_a_containers_cpu_quota_limits_the_cores(membership, files, cores, tmp_p
     monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     assert host.cores() == cores
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_bound_ranks_spin_only_if_each_has_its_own_core(cores):
+    def main():
+        import hvrun.numpy as hvd
+
+        os.sched_setaffinity(0, {allowed[int(os.environ["HOROVOD_RANK"]) % len(allowed)]})
+        with mock.patch("hvrun._transport.gate.Gate.spin_before_sleeping") as spin:
+            hvd.init()
+            hvd.barrier()
+        return spin.called
+
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    assert HorovodRunner(np=-2).run(main) == (host.cores(allowed) == 2)
 
 
 def test_an_old_install_can_shadow_the_aliases_on_the_driver_only(tmp_path):

@@ -8,7 +8,7 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -32,9 +32,9 @@ def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def cores() -> int:
-    """Return the number of cores that this process may use, after affinity and CPU quotas."""
-    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *_quotas()])))
+def cores(allowed: Collection[int] | None = None) -> int:
+    """Return how many of these cores, by default this process's, the CPU quotas leave to use."""
+    return max(1, math.floor(min([len(allowed or os.sched_getaffinity(0)), *_quotas()])))
 
 
 def _quotas() -> Iterator[float]:

@@ -31,16 +31,18 @@ def create(address: int, size: int) -> None:
 class Gate:
     """Two members tell each other. More tell the first, who then tells all: 2(n - 1) posts."""
 
-    def __init__(
-        self, address: int, size: int, index: int, crowded: bool, check: Callable[[], None]
-    ) -> None:
+    def __init__(self, address: int, size: int, index: int, check: Callable[[], None]) -> None:
         semaphores = _semaphores(address, size)
         self._own, self._check = semaphores[index], check
-        self._spins, self._yields = (range(1), range(0)) if crowded else (_SPINS, _YIELDS)
+        self._spins, self._yields = range(1), range(0)
         self._told = semaphores[0 if index else 1]
         self._followers = semaphores[1:]
         self.meet = self._lead if index == 0 and size > 2 else self._follow
         """Return once all members have called this."""
+
+    def spin_before_sleeping(self) -> None:
+        """This pays only if each rank has a core."""
+        self._spins, self._yields = _SPINS, _YIELDS
 
     def _follow(self) -> None:
         _post(self._told)

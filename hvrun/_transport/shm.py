@@ -7,7 +7,9 @@ passed another wait, and so has finished reading it.
 
 from __future__ import annotations
 
+import marshal
 import mmap
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,13 +38,17 @@ class SharedMemory(Transport):
 
         length = end + size * gate.SEMAPHORE_BYTES
         self._memory = segment.share(meeting, length, lambda m: gate.create(semaphores(m), size))
-        crowded = link.hosts.count(link.hosts[link.rank]) > host.cores()
-        self._meet = gate.Gate(semaphores(self._memory), size, index, crowded, meeting.check).meet
+        barrier = gate.Gate(semaphores(self._memory), size, index, meeting.check)
+        self._meet = barrier.meet
         self._starts = [[(2 * i + turn) * SLOT_BYTES for i in range(size)] for turn in (0, 1)]
         self._common = np.frombuffer(self._memory, np.uint8, SLOT_BYTES, end - SLOT_BYTES)
         self._views: dict[DType, list[list[Array]]] = {}
         self._bytes = self._slots(np.dtype(np.uint8))
         self._turn = 0
+        # A launcher such as mpirun may have bound each rank to a core of its own.
+        allowed = map(marshal.loads, self.exchange(marshal.dumps(os.sched_getaffinity(0))))
+        if link.hosts.count(link.hosts[link.rank]) <= host.cores(set().union(*allowed)):
+            barrier.spin_before_sleeping()
 
     def exchange(self, message: bytes) -> list[bytes]:
         self._turn = turn = 1 - self._turn
