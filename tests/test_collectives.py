@@ -384,6 +384,8 @@ def test_bad_arguments_fail_at_submission(on_ranks):
             (ValueError, "scalar", lambda: hvd.reducescatter(1.0)),
             (hvd.HorovodInternalError, "Sum and Av", lambda: hvd.reducescatter(ones, op=hvd.Max)),
             (ValueError, "must be a ProcessSet", lambda: hvd.allreduce(1, process_set=[0, 1])),
+            (TypeError, "name must be a string", lambda: hvd.allreduce(ones, name=["a"])),
+            (TypeError, "name must be a string", lambda: hvd.broadcast(ones, 0, name=b"a")),
             (ValueError, "Handle 99", lambda: hvd.poll(99)),
         ]
         if hvd.rank() == 0:  # alone, so that nothing can have been sent

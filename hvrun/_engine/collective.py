@@ -27,6 +27,11 @@ def digest(value: Any) -> bytes:
     return hashlib.sha256(marshal.dumps(value, 2)).digest()[:16]
 
 
+def check_name(name: object) -> None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"An operation's name must be a string or None, not {name!r}.")
+
+
 class Trace(NamedTuple):
     """What a report needs of a collective that is over, without its arrays."""
 
@@ -66,6 +71,7 @@ class Collective:
     error: BaseException | None = None
 
     def __init__(self, group: Group, name: str | None) -> None:
+        check_name(name)
         self.group = group
         self.given_name = name
         self.name = ""  # unique among the pending operations; the group sets it

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hvrun._engine.collective import Collective, digest
+from hvrun._engine.collective import Collective, check_name, digest
 from hvrun._engine.gradients import Gradient, Gradients
 from hvrun._engine.group import Group
 from hvrun._engine.reductions import Allreduce, check_reduction, reduce_together
@@ -34,6 +34,7 @@ def allreduce(
     group: Group, name: str | None, source: Array, target: Array, reduction: Reduction
 ) -> None:
     """Reduce one host array. A small one travels along with the message, and takes one wait."""
+    check_name(name)
     key = (name, source.dtype, source.shape, reduction)
     express = group.expresses.get(key) or _keep(group, key, _OneArray, name, source, reduction)
     if (taken := group.hurry(express, source, target) if express else "") is not None:
