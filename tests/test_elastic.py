@@ -1,5 +1,6 @@
 """Elastic jobs, with no framework."""
 
+import functools
 import os
 import re
 import signal
@@ -129,6 +130,22 @@ def test_what_ends_a_job(fault, options, text, monkeypatch):
     main = count_to(1, lambda _: hvd.rank() and fault())
     with pytest.raises(RankError, match=text):
         horovod.run(main, num_proc=2, **{"min_num_proc": 1, **options})
+
+
+@pytest.mark.parametrize("commits_between", [False, True])
+def test_ten_losses_end_a_job_only_if_it_commits_nothing_between_them(commits_between):
+    def act(state):
+        is_due = not commits_between or state.step > 11 - hvd.size()
+        if is_due and 0 < hvd.rank() == hvd.size() - 1:
+            die()
+
+    job = functools.partial(horovod.run, count_to(11, act), num_proc=11, min_num_proc=1)
+    if commits_between:
+        [(sizes, *_)] = job()
+        assert sizes == tuple(range(11, 0, -1))
+    else:
+        with pytest.raises(RankError, match="failed 10 times without a commit"):
+            job()
 
 
 def test_a_loss_after_the_training_is_no_success(tmp_path):
