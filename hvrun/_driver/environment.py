@@ -53,6 +53,15 @@ def thread_counts(cores: int, local_size: int, chosen: Mapping[str, str]) -> dic
     return dict.fromkeys(_THREAD_COUNTS, count or str(max(1, cores // local_size)))
 
 
+def allocator(uses_zero: bool) -> dict[str, str]:
+    """Return the variables that tune malloc, which reads them only as a process starts.
+
+    ZeRO on CPUs maps and unmaps its buffers in every step. Without huge pages, their page faults
+    take half of the step's time.
+    """
+    return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if uses_zero else {}
+
+
 def networking(interface: Interface, under_mpi: bool) -> dict[str, str]:
     """Return the variables that keep each library to the job's interface."""
     names: tuple[str, ...] = _INTERFACES + _MPI_INTERFACES * under_mpi

@@ -103,6 +103,7 @@ class LaunchPlan:
             other.host_info.machine_id == host_info.machine_id for other in self.agents
         )
         defaults = environment.thread_counts(agent.cores, local_size, forced)
+        defaults |= environment.allocator(uses_zero=bool(self._job.settings.zero))
         # Spark sets this variable in every task, so an inherited value isn't the user's choice.
         forced.setdefault("OMP_NUM_THREADS", defaults["OMP_NUM_THREADS"])
         forced |= environment.controller(interface, under_mpi)

@@ -263,6 +263,21 @@ def test_cores_are_divided_among_ranks_unless_the_user_chose(chosen, monkeypatch
 
 
 @pytest.mark.parametrize(
+    ("zero", "chosen", "expected"),
+    [(None, None, None), (3, None, "glibc.malloc.hugetlb=1"), (3, *["glibc.malloc.check=0"] * 2)],
+)
+@pytest.mark.zero
+@pytest.mark.torch
+def test_only_zero_asks_for_huge_pages_and_the_users_choice_wins(
+    monkeypatch, zero, chosen, expected
+):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    if chosen:
+        monkeypatch.setenv("GLIBC_TUNABLES", chosen)
+    assert HorovodRunner(np=-1, zero=zero).run(lambda: os.getenv("GLIBC_TUNABLES")) == expected
+
+
+@pytest.mark.parametrize(
     ("membership", "files", "cores"),
     [
         ("0::/a/b", {"a/cpu.max": "250000 100000\n", "a/b/cpu.max": "max 100000\n"}, 2),
