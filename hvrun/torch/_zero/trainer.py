@@ -402,6 +402,9 @@ class ZeroTrainer:
                     "trained. Resize, move or cast it before the first backward pass."
                 )
             shadow.data.copy_(parameter.data)
+        # The first backward pass has kept the parameters in their own memory. Free that now,
+        # since the update has the peak of the memory use.
+        self._follow_shadows()
 
     def _follow_shadows(self) -> None:
         """Give each parameter its shadow's memory, or else a copy of its values.

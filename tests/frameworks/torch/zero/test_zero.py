@@ -45,6 +45,27 @@ def test_a_horovod_script_matches_one_process(on_ranks, stage, size):
     on_ranks(size, lambda: compare(train), env={"HVRUN_ZERO": str(stage)})
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+def test_the_first_update_does_not_hold_the_weights_twice(on_ranks, stage):
+    def main():
+        from torch.multiprocessing.reductions import StorageWeakRef
+
+        class Sgd(optim.SGD):
+            def step(self):
+                super().step()
+                freed[:] = [each.expired() for each in originals]
+
+        model, freed = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
+        originals = [StorageWeakRef(p.untyped_storage()) for p in model.parameters()]
+        optimizer = hvd.DistributedOptimizer(Sgd(model.parameters(), 0.1))
+        loss = model(torch.ones(1, 4)).sum()
+        loss.backward()
+        optimizer.step()
+        assert freed == [True] * 4
+
+    on_ranks(2, main, env=zero(stage))
+
+
 @stages
 def test_it_is_deepspeed_that_holds_a_share_of_everything(on_ranks, stage):
     def main():
