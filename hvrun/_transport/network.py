@@ -119,8 +119,12 @@ class Network(Transport):
         self._alltoall_in_chunks([source] * self._size, cut(target, counts), max(counts))
 
     def alltoall(self, source: Array, target: Array, counts: Sequence[Sequence[int]]) -> None:
-        incoming = cut(target, [row[self._rank] for row in counts])
-        self._alltoall_in_chunks(cut(source, counts[self._rank]), incoming, max(map(max, counts)))
+        sent, received = list(counts[self._rank]), [row[self._rank] for row in counts]
+        longest = max(map(max, counts))
+        if longest > CHUNK_BYTES // self._size:
+            self._alltoall_in_chunks(cut(source, sent), cut(target, received), longest)
+        elif longest:  # One chunk is laid out as the library wants it, and needs no packing.
+            self._alltoall(self._packed([source]), target, sent, received)
 
     def _up_and_down(self, own: bytes) -> bytes:
         """Gather the messages at the tree's root, and return the bundle that it sends to all."""

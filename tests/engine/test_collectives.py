@@ -195,6 +195,7 @@ def test_alltoall(everywhere):
                 assert_same(output, np.concatenate(expected))
                 assert_same(received, splits[:, rank].astype("int32"))
         even = np.arange(size) + 10 * rank
+        even.flags.writeable = False
         assert hvd.alltoall(even).tolist() == [rank + 10 * r for r in range(size)]
         assert hvd.synchronize(hvd.alltoall_async(even))[1].tolist() == [1] * size
 
