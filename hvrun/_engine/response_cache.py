@@ -139,6 +139,7 @@ def transfer(
     cls: type[Transfer],
     name: str | None,
     source: Array,
+    allocate: Callable[[Array, tuple[int, ...]], Array],
     *options: Any,
 ) -> Array:
     """Run any other blocking collective of one host array, and return its output."""
@@ -151,7 +152,7 @@ def transfer(
     missed: list[Collective] = []
     try:
         if response:
-            target = source if response.shape is None else np.empty(response.shape, source.dtype)
+            target = source if response.shape is None else allocate(source, response.shape)
             attempt = response.attempt
             if communicator.try_fast_path(response, attempt, source, target, missed) is HIT:
                 return target

@@ -34,6 +34,12 @@ from hvrun._transport.reduce_ops import Array, DType, Kernel, Reduction, scale
 
 _BUFFER_BYTES = 1 << 20
 """The size of a buffer. Even a slice of it for each rank outweighs Python's cost per step."""
+_PAGE_OFFSET = 2048
+"""Where in a page the buffers begin, which is far from where malloc's large blocks do.
+
+On AMD's Zen, memcpy takes 12 times as long if the target's offset in its page is just above the
+source's. A copy from the start of a page into a large NumPy array would be such a case.
+"""
 _CACHED_CHUNK_BYTES = 256 << 10
 """The size of a chunk whose source and target both stay in a core's cache."""
 _ONE_SHOT_BYTES = 256 << 10
@@ -57,7 +63,7 @@ class SharedMemory(Transport):
     def __init__(self, rendezvous: Rendezvous) -> None:
         size, rank, client = len(rendezvous.ranks), rendezvous.group_rank, rendezvous.client
         self._size, self._rank = size, rank
-        common_start = 2 * size * _BUFFER_BYTES
+        common_start = _PAGE_OFFSET + 2 * size * _BUFFER_BYTES
         semaphores_start = common_start + _BUFFER_BYTES
 
         def semaphores(memory: mmap.mmap) -> int:
@@ -70,7 +76,8 @@ class SharedMemory(Transport):
         )
         barrier = shm_barrier.ShmBarrier(semaphores(self._memory), rendezvous)
         self._barrier = barrier.wait
-        self._offsets = [[(2 * r + phase) * _BUFFER_BYTES for r in range(size)] for phase in (0, 1)]
+        starts = range(_PAGE_OFFSET, common_start, _BUFFER_BYTES)
+        self._offsets = [list(starts[phase::2]) for phase in (0, 1)]
         self._common = np.frombuffer(self._memory, np.uint8, _BUFFER_BYTES, common_start)
         self._buffers_by_dtype: dict[DType, list[list[Array]]] = {}
         self._byte_buffers = self._buffers(np.dtype(np.uint8))

@@ -24,10 +24,10 @@ from hvrun._engine.api import options
 from hvrun._engine.api.options import NoneCompressor
 from hvrun._engine.api.process_sets import ProcessSet, communicator_of, global_process_set
 from hvrun._engine.communicator import Communicator
-from hvrun._engine.ops.collective import DeviceMismatchError
+from hvrun._engine.ops.collective import DeviceMismatchError, new_output
 from hvrun._engine.ops.gradients import Gradient
 from hvrun._internals.keras import as_list, identity, library_of, model_weights
-from hvrun._transport.reduce_ops import Adasum, Array, Average, Sum
+from hvrun._transport.reduce_ops import Adasum, Average, Sum
 from hvrun.keras import _devices
 from hvrun.keras._backend import HostGradient, HostGradients, KerasBackend
 from hvrun.keras._exchange import Outcome, allreduce_with_votes, share
@@ -36,8 +36,6 @@ from hvrun.keras._pairing import Pairing, check_same_variables, name_of, pairing
 from hvrun.keras._replicas import StepReplicas
 from hvrun.keras._tracker import gradient_tracker
 
-_ALIGNMENT = 64
-_MIN_BYTES_TO_ALIGN = 1 << 16
 _NONE_IN_GRAPH = (
     "In a tf.function, a gradient that is None on one rank must be None on all. Replace it by "
     "zeros, or run eagerly."
@@ -370,7 +368,7 @@ class Reducer:
         """Give a dense gradient a separate output array, since the input must not be written to."""
         values, indices = gradient
         if indices is None:
-            return Gradient(_aligned_empty_like(values), self.reduction, source=values)
+            return Gradient(new_output(values, values.shape), self.reduction, source=values)
         return Gradient(values, self.reduction, indices.astype(np.int64, copy=False))
 
 
@@ -383,12 +381,3 @@ def _covers_fitted_model(call: _TracedCall) -> bool:
     return bool(active_fits) and all(
         identity(w) in listed for w in active_fits[-1].model.trainable_weights
     )
-
-
-def _aligned_empty_like(array: Array) -> Array:
-    """Allocate an output. TensorFlow uses an aligned array as it is, and copies any other."""
-    if array.nbytes < _MIN_BYTES_TO_ALIGN:
-        return np.empty_like(array)
-    buffer = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)

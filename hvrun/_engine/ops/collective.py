@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import marshal
+import math
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -25,6 +26,8 @@ Layout = tuple[tuple[str, tuple[int, ...]], ...]
 """The dtype and shape of each of a collective's arrays."""
 
 _BYTE = np.dtype(np.uint8)
+_ALIGNMENT = 64
+_MIN_BYTES_TO_ALIGN = 1 << 16
 
 
 class DeviceMismatchError(MismatchError):
@@ -269,6 +272,20 @@ def describe_layout(arrays: Layout, ragged: bool = False) -> str:
     """Return text like "float32 [2, 3]". With `ragged`, a "*" stands for the first dimension."""
     shapes = (", ".join(["*"] * ragged + [str(n) for n in shape]) for _, shape in arrays)
     return "; ".join(f"{name} [{shape}]" for (name, _), shape in zip(arrays, shapes, strict=True))
+
+
+def new_output(like: Array, shape: tuple[int, ...]) -> Array:
+    """Allocate an array with the dtype and on the device of `like`. A large one is aligned.
+
+    TensorFlow uses an aligned array as it is, and copies any other. And malloc often puts a block
+    16 bytes past the end of the input, where memcpy is slow: see `_PAGE_OFFSET` in `shm.py`.
+    """
+    if not isinstance(like, np.ndarray):
+        return np.empty_like(like, shape=shape)
+    if (length := math.prod(shape) * like.itemsize) < _MIN_BYTES_TO_ALIGN:
+        return np.empty(shape, like.dtype)
+    block = np.empty(length + _ALIGNMENT, _BYTE)
+    return np.ndarray(shape, like.dtype, block, _ALIGNMENT - block.ctypes.data % _ALIGNMENT)
 
 
 def flat_bytes(array: Array) -> Array:

@@ -17,6 +17,7 @@ from hvrun._engine.ops.collective import (
     describe_layout,
     flat_bytes,
     layout,
+    new_output,
 )
 from hvrun._transport.base import Transport
 from hvrun._transport.reduce_ops import Array
@@ -32,7 +33,7 @@ def _row_bytes(array: Array) -> int:
 
 def gather_rows(transport: Transport, array: Array, rows: Sequence[int]) -> Array:
     """Concatenate the ranks' arrays. The array of group rank i has `rows[i]` rows."""
-    gathered = np.empty_like(array, shape=(sum(rows), *array.shape[1:]))
+    gathered = new_output(array, (sum(rows), *array.shape[1:]))
     width = _row_bytes(array)
     counts = [count * width for count in rows]
     transport.allgather(flat_bytes(array), flat_bytes(gathered), counts)
@@ -112,9 +113,11 @@ class Allgather(Transfer):
     def plan(self, like: Array) -> Plan:
         size = self.communicator.size
         counts = [like.nbytes] * size
+        places = [slice(len(like) * rank, len(like) * (rank + 1)) for rank in range(size)]
 
         def combine(parts: Sequence[Array], target: Array) -> None:
-            np.concatenate(parts, 0, target)
+            for rank, place in enumerate(places):
+                target[place] = parts[rank]
 
         def move(transport: Transport, source: Array, target: Array) -> None:
             transport.allgather(flat_bytes(source), flat_bytes(target), counts)
@@ -151,7 +154,7 @@ class Alltoall(Transfer):
         array = self._array
         splits = [metadata_by_rank[rank] for rank in range(self.communicator.size)]
         self.received = [row[self.communicator.group_rank] for row in splits]
-        output = np.empty_like(array, shape=(sum(self.received), *array.shape[1:]))
+        output = new_output(array, (sum(self.received), *array.shape[1:]))
         width = _row_bytes(array)
         counts = [[count * width for count in row] for row in splits]
         transport.alltoall(flat_bytes(array), flat_bytes(output), counts)

@@ -1,5 +1,7 @@
 """Collectives on torch tensors: conversion, gradients, sparse tensors and SyncBatchNorm."""
 
+from unittest import mock
+
 import horovod.torch as hvd
 import pytest
 import torch
@@ -241,5 +243,30 @@ def test_sync_batch_norm_in_half_precision_and_with_a_gradient_penalty(on_ranks)
             plain = torch.nn.BatchNorm1d(3).double()
             expected = gradients(plain, inputs.double(), upstream.double(), with_penalty)
             assert_close(actual, list(expected), atol=error, rtol=error, check_dtype=False)
+
+    on_ranks(2, main)
+
+
+@pytest.mark.parametrize("length", [0, 3, 20_000])
+def test_results_are_right_wherever_torch_makes_unusual_tensors(on_ranks, length):
+    def main():
+        own = torch.arange(float(length)) + hvd.rank()
+        both = torch.cat([own - hvd.rank(), own - hvd.rank() + 1])
+        results, empty = [], torch.empty
+
+        def halved(*args, **kwargs):  # as inside DeepSpeed's zero.Init
+            return empty(*args, **kwargs).half()
+
+        for context in (torch.no_grad(), torch.device("meta"), mock.patch("torch.empty", halved)):
+            with context:
+                results += [(hvd.allgather(own), hvd.allreduce(own)) for _ in range(2)]
+        for gathered, averaged in results:
+            assert_same(gathered, both)
+            assert_same(averaged, both[:length] + 0.5)
+            assert gathered.data_ptr() % 64 == 0 or length < 20_000
+        assert not length or len({each.data_ptr() for pair in results for each in pair}) == 12
+        if length:  # An empty tensor has no memory to view, and takes another path.
+            slope = torch.func.grad(lambda x: x * hvd.allgather(own).sum())(torch.ones(()))
+            assert_close(slope, both.sum())
 
     on_ranks(2, main)
