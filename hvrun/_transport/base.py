@@ -194,17 +194,17 @@ class Rendezvous:
             self.post(key, bundle(values))
         return unbundle(self.fetch(key), len(self.ranks))
 
-    def connect(self, connect: Callable[[], Any]) -> Any:
+    def run_blocking(self, call: Callable[[], Any]) -> Any:
         """Call a library on another thread, since it blocks for good if a peer dies or hangs."""
         outcome: Future[Any] = Future()
 
         def run() -> None:
             try:
-                outcome.set_result(connect())
+                outcome.set_result(call())
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=run, name="hvrun-connect", daemon=True).start()
+        threading.Thread(target=run, name="hvrun-blocking-call", daemon=True).start()
         self.begin_wait()
         while not wait([outcome], WAKE_SECONDS).done:
             self.check()

@@ -60,7 +60,7 @@ class Gloo(Network):
         self._store = _Store(rendezvous)
         group_class: Any = dist.ProcessGroupGloo
         options = torch_internals.gloo_options(rendezvous.client.interface.address, LIBRARY_TIMEOUT)
-        self._group = rendezvous.connect(
+        self._group = rendezvous.run_blocking(
             lambda: group_class(self._store, self._rank, self._size, options)
         )
         self._max_payload = _EAGER_BYTES // (self._size - 1) // HEADER_BYTES * HEADER_BYTES
@@ -135,7 +135,7 @@ class Gloo(Network):
                 ended.set()
 
         try:
-            result: bytes = self._rendezvous.connect(run)
+            result: bytes = self._rendezvous.run_blocking(run)
         except BaseException:
             self._abort(None)
             ended.wait(_ABORT_TIMEOUT.total_seconds())

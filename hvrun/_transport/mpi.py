@@ -32,7 +32,7 @@ class Mpi(Network):
         group = world.group.Incl(list(rendezvous.ranks))
         tag = rendezvous.communicator_key % _TAG_COUNT
         try:
-            self._comm = rendezvous.connect(lambda: world.Create_group(group, tag))
+            self._comm = rendezvous.run_blocking(lambda: world.Create_group(group, tag))
         except BaseException:
             mpi_world.abandoned.append(group)  # The call may go on, so MPI must not be finalized.
             raise

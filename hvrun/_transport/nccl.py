@@ -68,7 +68,7 @@ def connect(
 def _start(staged: Transport, rendezvous: Rendezvous, device: torch.device) -> Any:
     """Return a group whose ranks have connected. NCCL does that in the first operation."""
     rank, interface = rendezvous.group_rank, rendezvous.client.interface
-    store = tcp_store.open_store(interface, rank, staged.exchange, rendezvous.connect)
+    store = tcp_store.open_store(interface, rank, staged.exchange, rendezvous.run_blocking)
     group = torch_internals.create_nccl_group(store, rank, len(rendezvous.ranks), LIBRARY_TIMEOUT)
 
     def warm_up() -> None:
@@ -78,7 +78,7 @@ def _start(staged: Transport, rendezvous: Rendezvous, device: torch.device) -> A
 
     try:
         with _launch_turn(staged, rendezvous, _WAITS):
-            rendezvous.connect(warm_up)
+            rendezvous.run_blocking(warm_up)
     except BaseException:  # The abort may block for as long as the start does.
         abort = torch_internals.aborter(group)
         threading.Thread(target=abort, name="hvrun-abort", daemon=True).start()

@@ -21,11 +21,11 @@ def open_store(
     interface: Interface,
     rank: int,
     exchange: Callable[[bytes], list[bytes]],
-    connect: Callable[[Callable[[], dist.Store]], dist.Store] = lambda function: function(),
+    run_blocking: Callable[[Callable[[], dist.Store]], dist.Store] = lambda call: call(),
 ) -> dist.Store:
     """Start a TCPStore on rank 0, and connect to it. `exchange` allgathers a message.
 
-    `connect` makes the call that blocks until all ranks have connected.
+    `run_blocking` makes the call that blocks until all ranks have connected.
     """
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface.name else ():
         os.environ.setdefault(variable, interface.name)
@@ -37,7 +37,7 @@ def open_store(
     addresses = exchange(json.dumps([interface.address, port]).encode())
     host, port = json.loads(addresses[0])
     use_libuv = torch_internals.libuv_store_takes_a_socket()
-    return connect(
+    return run_blocking(
         lambda: dist.TCPStore(
             host, port, len(addresses), rank == 0, master_listen_fd=descriptor, use_libuv=use_libuv
         )

@@ -57,17 +57,17 @@ def simulated(shared=False):
         with cuda.Checked(gpu):
             progress_loop(communicator)
 
-    def checked_connect(rendezvous, function):
+    def run_checked(rendezvous, function):
         def checked():
             with cuda.Checked(gpu):
                 return function()
 
-        return connect(rendezvous, checked)
+        return run_blocking(rendezvous, checked)
 
     def init_on_gloo(backend, **options):  # DeepSpeed's group has no stand-in.
         init_process_group("gloo", **options)
 
-    connect, init_process_group = base.Rendezvous.connect, dist.init_process_group
+    run_blocking, init_process_group = base.Rendezvous.run_blocking, dist.init_process_group
     with contextlib.ExitStack() as patches:
         for home, name, value in [
             (device_array, "KIND", "simulated"),
@@ -81,7 +81,7 @@ def simulated(shared=False):
             (nccl, "_own_stream", functools.cache(gpu.Stream)),
             (_reducer, "current_stream_handle", lambda device: id(gpu.current)),
             (torch.Tensor, "record_stream", lambda *args: gpu.record_stream(*args)),
-            (base.Rendezvous, "connect", checked_connect),
+            (base.Rendezvous, "run_blocking", run_checked),
             (Communicator, "_progress_loop", checked_progress_loop),
         ]:
             patches.enter_context(mock.patch.object(home, name, value, create=home is dist))
