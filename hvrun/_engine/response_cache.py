@@ -37,6 +37,7 @@ from hvrun._engine.ops.collective import (
     check_name,
     digest,
     encode,
+    new_output,
 )
 from hvrun._engine.ops.gradients import Gradient, Gradients
 from hvrun._engine.ops.reductions import Allreduce, Work, check_reduction, fused_allreduce
@@ -139,7 +140,6 @@ def transfer(
     cls: type[Transfer],
     name: str | None,
     source: Array,
-    allocate: Callable[[Array, tuple[int, ...]], Array],
     *options: Any,
 ) -> Array:
     """Run any other blocking collective of one host array, and return its output."""
@@ -152,7 +152,7 @@ def transfer(
     missed: list[Collective] = []
     try:
         if response:
-            target = source if response.shape is None else allocate(source, response.shape)
+            target = source if response.shape is None else new_output(source, response.shape)
             attempt = response.attempt
             if communicator.try_fast_path(response, attempt, source, target, missed) is HIT:
                 return target

@@ -28,7 +28,7 @@ _NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _TO_TORCH = {np.dtype(name): getattr(torch, name) for name in _NAMES} | {BFLOAT16: torch.bfloat16}
 _TO_NUMPY = {torch_dtype: dtype for dtype, torch_dtype in _TO_TORCH.items()}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_STRIDED, _CPU = torch.strided, torch.device("cpu")
+_STRIDED = torch.strided
 
 Allocator = Callable[[Sequence[int], DType], "DeviceArray"]
 """Makes an array of a shape and dtype in the GPU memory of another framework."""
@@ -39,7 +39,7 @@ _last_used: torch.device | Allocator | None = None
 class _Memory(ctypes.c_char * (1 << 48)):  # type: ignore[misc]
     """A buffer that begins at a tensor's data, and keeps the tensor's storage alive."""
 
-    __slots__ = ("output", "storage")
+    __slots__ = ("storage",)
 
 
 HOST_MEMORY = memoryview(_Memory.from_address(0)).cast("B")
@@ -64,28 +64,6 @@ def view_of(tensor: torch.Tensor) -> Array | None:
     memory = _Memory.from_address(address)
     memory.storage = tensor.untyped_storage()
     return np.ndarray(tensor.shape, dtype, memory)
-
-
-def in_new_tensor(shape: tuple[int, ...], dtype: DType) -> Array | None:
-    """Return an array on a new tensor, which `output_behind` gives back.
-
-    Return None where torch makes no plain tensor, as inside `torch.func.grad`, or one of another
-    dtype, as inside DeepSpeed's `zero.Init`.
-    """
-    tensor = torch.empty(shape, dtype=(wanted := _TO_TORCH[dtype]), device=_CPU)
-    try:
-        if type(tensor) is not torch.Tensor or tensor.dtype is not wanted or not tensor.data_ptr():
-            return None
-    except RuntimeError:
-        return None
-    memory = _Memory.from_address(tensor.data_ptr())
-    memory.output = tensor
-    return np.ndarray(shape, dtype, memory)
-
-
-def output_behind(array: Array) -> torch.Tensor | None:
-    """Return the tensor of an array from `in_new_tensor`, and None for any other array."""
-    return getattr(getattr(array, "base", None), "output", None)
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -8,7 +8,6 @@ possible, a CUDA tensor as a `DeviceArray`, and a sparse tensor as its values an
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -79,15 +78,7 @@ class _TorchBridge(Bridge[torch.Tensor]):
             if isinstance(array, DeviceArray):  # the program may read it on another stream
                 device_array.expose(tensor.new_empty(0)).for_program()
 
-    def allocate(self, like: Array, shape: tuple[int, ...]) -> Array:
-        # A large output is NumPy's, which unlike torch asks for huge pages.
-        is_small = math.prod(shape) * like.itemsize <= _MAX_COPIED_BYTES
-        output = device_array.in_new_tensor(shape, like.dtype) if is_small else None
-        return super().allocate(like, shape) if output is None else output
-
     def wrap(self, array: Array, like: torch.Tensor) -> torch.Tensor:
-        if (tensor := device_array.output_behind(array)) is not None:
-            return tensor
         tensor = _as_tensor(array)
         is_on_host = like.is_cpu and not isinstance(array, DeviceArray)
         return resizable(tensor) if is_on_host else tensor.to(like.device)

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from hvrun._common.errors import HorovodInternalError
 from hvrun._engine.api.derivatives import Builder
-from hvrun._engine.ops.collective import Collective, new_output
+from hvrun._engine.ops.collective import Collective
 from hvrun._transport.reduce_ops import Array
 
 T = TypeVar("T")
@@ -42,10 +42,6 @@ class Bridge(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def write(self, tensor: T, array: Array) -> None:
         """Copy an array from `read` or `expose` back into its tensor, unless they share memory."""
-
-    def allocate(self, like: Array, shape: tuple[int, ...]) -> Array:
-        """Return the output for an array from `view`, in the memory that is cheapest to `wrap`."""
-        return new_output(like, shape)
 
     @abc.abstractmethod
     def wrap(self, array: Array, like: T) -> T:

@@ -9,13 +9,15 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from hvrun._engine import response_cache, runtime
 from hvrun._engine.api import options
 from hvrun._engine.api.bridge import Bridge
 from hvrun._engine.api.derivatives import Builder
 from hvrun._engine.api.options import Compressor, NoneCompressor
 from hvrun._engine.api.process_sets import ProcessSet, communicator_of, global_process_set
-from hvrun._engine.ops.collective import Barrier, Collective, Join, Transfer
+from hvrun._engine.ops.collective import Barrier, Collective, Join
 from hvrun._engine.ops.reductions import Allreduce, Reducescatter
 from hvrun._engine.ops.transfers import Allgather, Alltoall, Broadcast
 from hvrun._transport import router
@@ -105,7 +107,7 @@ class Operations(Generic[T]):
         if compression is NoneCompressor and (array := self._bridge.view(tensor)) is not None:
             if on_allreduce:
                 on_allreduce(process_set, [array], reduction.op)
-            output = self._bridge.allocate(array, array.shape)
+            output = np.empty_like(array)
             response_cache.allreduce(communicator_of(process_set), name, array, output, reduction)
             return self._bridge.wrap(output, tensor)
         build = _allreduce(process_set, name, reduction)
@@ -224,7 +226,8 @@ class Operations(Generic[T]):
     ) -> T:
         """Concatenate the ranks' tensors along the first dimension, whose lengths may differ."""
         if (array := self._bridge.view(tensor)) is not None:
-            return self._transfer(Allgather, process_set, name, tensor, array)
+            output = response_cache.transfer(communicator_of(process_set), Allgather, name, array)
+            return self._bridge.wrap(output, tensor)
         return self._bridge.run(_allgather(process_set, name), [tensor])[0]
 
     def allgather_async(
@@ -257,8 +260,9 @@ class Operations(Generic[T]):
     ) -> T:
         """Return the root's tensor. `root_rank` is a global rank, in a process set too."""
         if (array := self._bridge.view(tensor)) is not None:
-            root = operator.index(root_rank)
-            return self._transfer(Broadcast, process_set, name, tensor, array, root)
+            communicator, root = communicator_of(process_set), operator.index(root_rank)
+            output = response_cache.transfer(communicator, Broadcast, name, array, root)
+            return self._bridge.wrap(output, tensor)
         return self._bridge.run(_broadcast(process_set, name, root_rank), [tensor])[0]
 
     def broadcast_(
@@ -270,8 +274,7 @@ class Operations(Generic[T]):
     ) -> T:
         if (array := self._bridge.view(tensor, True)) is not None:
             communicator, root = communicator_of(process_set), operator.index(root_rank)
-            allocate = self._bridge.allocate
-            response_cache.transfer(communicator, Broadcast, name, array, allocate, root, True)
+            response_cache.transfer(communicator, Broadcast, name, array, root, True)
             return tensor
         build = _broadcast(process_set, name, root_rank, in_place=True)
         return self._bridge.run_in_place(build, [tensor])[0]
@@ -304,7 +307,8 @@ class Operations(Generic[T]):
     ) -> T | tuple[T, T]:
         """Send `splits[j]` rows to rank j. With `splits`, also return the counts received."""
         if splits is None and (array := self._bridge.view(tensor)) is not None:
-            return self._transfer(Alltoall, process_set, name, tensor, array)
+            rows = response_cache.transfer(communicator_of(process_set), Alltoall, name, array)
+            return self._bridge.wrap(rows, tensor)
         output, received = self._bridge.run(_alltoall(process_set, name, splits), [tensor])
         return output if splits is None else (output, received)
 
@@ -330,7 +334,9 @@ class Operations(Generic[T]):
         """Reduce, and return this rank's share of the rows. The first ranks get any extra rows."""
         reduction = options.reduction(op, None, prescale_factor, postscale_factor)
         if compression is NoneCompressor and (array := self._bridge.view(tensor)) is not None:
-            return self._transfer(Reducescatter, process_set, name, tensor, array, reduction)
+            communicator = communicator_of(process_set)
+            output = response_cache.transfer(communicator, Reducescatter, name, array, reduction)
+            return self._bridge.wrap(output, tensor)
         build = _reducescatter(process_set, name, reduction)
         return self._compressed(build, [tensor], compression)[0]
 
@@ -371,19 +377,6 @@ class Operations(Generic[T]):
     ) -> int:
         reduction = options.reduction(op, None, prescale_factor, postscale_factor)
         return self._start(_reducescatter(process_set, name, reduction), list(tensors), tuple)
-
-    def _transfer(
-        self,
-        cls: type[Transfer],
-        process_set: ProcessSet,
-        name: str | None,
-        tensor: T,
-        view: Array,
-        *options: Any,
-    ) -> T:
-        communicator, bridge = communicator_of(process_set), self._bridge
-        output = response_cache.transfer(communicator, cls, name, view, bridge.allocate, *options)
-        return bridge.wrap(output, tensor)
 
     def _compressed(self, build: Builder, tensors: list[T], compression: _Compression) -> list[T]:
         if compression is NoneCompressor:

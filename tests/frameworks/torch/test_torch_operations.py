@@ -1,7 +1,5 @@
 """Collectives on torch tensors: conversion, gradients, sparse tensors and SyncBatchNorm."""
 
-from unittest import mock
-
 import horovod.torch as hvd
 import pytest
 import torch
@@ -247,26 +245,22 @@ def test_sync_batch_norm_in_half_precision_and_with_a_gradient_penalty(on_ranks)
     on_ranks(2, main)
 
 
-@pytest.mark.parametrize("length", [0, 3, 20_000])
-def test_results_are_right_wherever_torch_makes_unusual_tensors(on_ranks, length):
+def test_large_outputs_are_aligned_and_apart(on_ranks):
     def main():
-        own = torch.arange(float(length)) + hvd.rank()
-        both = torch.cat([own - hvd.rank(), own - hvd.rank() + 1])
-        results, empty = [], torch.empty
+        own = values(hvd.rank(), 10_000)
+        outputs = [hvd.allgather(own) for _ in range(3)] + list(hvd.grouped_allgather([own]))
+        for output in outputs:
+            assert_same(output, torch.cat([values(0, 10_000), values(1, 10_000)]))
+        assert [output.data_ptr() % 64 for output in outputs] == [0] * 4
+        assert len({output.data_ptr() for output in outputs}) == 4
 
-        def halved(*args, **kwargs):  # as inside DeepSpeed's zero.Init
-            return empty(*args, **kwargs).half()
+    on_ranks(2, main)
 
-        for context in (torch.no_grad(), torch.device("meta"), mock.patch("torch.empty", halved)):
-            with context:
-                results += [(hvd.allgather(own), hvd.allreduce(own)) for _ in range(2)]
-        for gathered, averaged in results:
-            assert_same(gathered, both)
-            assert_same(averaged, both[:length] + 0.5)
-            assert gathered.data_ptr() % 64 == 0 or length < 20_000
-        assert not length or len({each.data_ptr() for pair in results for each in pair}) == 12
-        if length:  # An empty tensor has no memory to view, and takes another path.
-            slope = torch.func.grad(lambda x: x * hvd.allgather(own).sum())(torch.ones(()))
-            assert_close(slope, both.sum())
+
+def test_a_traced_function_keeps_the_result_of_a_collective_on_constants(on_ranks):
+    def main():
+        own = torch.arange(4.0) + hvd.rank()
+        traced = torch.jit.trace(lambda x: x + hvd.allreduce(own), own, check_trace=False)
+        assert_same(traced(torch.zeros(4)), torch.arange(4.0) + 0.5)
 
     on_ranks(2, main)
