@@ -64,6 +64,17 @@ def replace(home: object, name: str, replacement: object, scope: dict[str, Any])
 # Tensors
 
 
+def is_traced() -> bool:
+    """Return whether `torch.jit.trace` is recording this code, and so won't run it at a replay.
+
+    The trace does call an `autograd.Function` again. Inside one, forward gradients are off.
+    """
+    torch = sys.modules["torch"]
+    if not torch.jit.is_tracing():
+        return False
+    return bool(torch.is_inference_mode_enabled() or _get("_C._is_fwd_grad_enabled")())
+
+
 def version_of(tensor: Tensor) -> int:
     """Return the count of in-place changes. This runs per gradient, so it skips `_attribute`."""
     try:

@@ -18,8 +18,9 @@ from hvrun._engine.api.bridge import Bridge
 from hvrun._engine.api.derivatives import Builder
 from hvrun._engine.api.options import Compressor, NoneCompressor
 from hvrun._engine.api.process_sets import ProcessSet, communicator_of, global_process_set
+from hvrun._engine.ops.collective import Collective
 from hvrun._engine.ops.gradients import Gradient, Gradients
-from hvrun._internals.torch import sparse_indices, sparse_values
+from hvrun._internals.torch import is_traced, sparse_indices, sparse_values
 from hvrun._transport import device_array
 from hvrun._transport.device_array import DeviceArray, to_array, to_tensor, view_of
 from hvrun._transport.reduce_ops import Array, Average, Reduction, Sum
@@ -27,6 +28,10 @@ from hvrun._transport.reduce_ops import Array, Average, Reduction, Sum
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _MAX_COPIED_BYTES = 1 << 16
+_UNTRACEABLE = (
+    "torch.jit.trace can't record an in-place or asynchronous collective, so a replay would skip "
+    "it. Use the blocking form that returns a new tensor, or call it outside the traced function."
+)
 
 
 def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -56,7 +61,8 @@ class _TorchBridge(Bridge[torch.Tensor]):
         try:
             if tensor.requires_grad and not for_writing and torch.is_grad_enabled():
                 return None
-            return view_of(tensor) if self.device(tensor) == "cpu" else None
+            is_plain = self.device(tensor) == "cpu" and not torch.jit.is_tracing()
+            return view_of(tensor) if is_plain else None
         except (AttributeError, RuntimeError):
             return None  # the value is no tensor, or has no memory of its own
 
@@ -87,9 +93,15 @@ class _TorchBridge(Bridge[torch.Tensor]):
         return "cpu" if tensor.is_cpu else tensor.device.type
 
     def run(self, build: Builder, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
+        requires_grad = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+        if (requires_grad and torch.is_grad_enabled()) or is_traced():
             return list(_DifferentiableCollective.apply(build, *tensors))
         return super().run(build, tensors)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Collective:
+        if is_traced():
+            raise RuntimeError(_UNTRACEABLE)
+        return super().prepare(*args, **kwargs)
 
 
 def resizable(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,7 +131,7 @@ class _DifferentiableCollective(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, build: Builder, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        collective = bridge.prepare(build, list(tensors), tuple)
+        collective = Bridge.prepare(bridge, build, list(tensors), tuple)  # A trace may record this.
         outputs: tuple[torch.Tensor, ...] = collective.run()
         ctx.adjoint, ctx.inputs = derivatives.adjoint(collective), len(tensors)
         return outputs
@@ -154,6 +166,8 @@ def sparse_allreduce_async(
         raise ValueError(
             f"sparse_allreduce_async needs a sparse COO tensor, not one of layout {tensor.layout}."
         )
+    if is_traced():
+        raise RuntimeError(_UNTRACEABLE)
     # With the size in the key, and no zeros for an unknown key, different sizes are a mismatch.
     key = f"a sparse tensor of size {list(tensor.shape)}"
     own = {key: pack_sparse(tensor, Reduction(Average if op == Average else Sum))}

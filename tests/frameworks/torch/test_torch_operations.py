@@ -257,10 +257,39 @@ def test_large_outputs_are_aligned_and_apart(on_ranks):
     on_ranks(2, main)
 
 
-def test_a_traced_function_keeps_the_result_of_a_collective_on_constants(on_ranks):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_traced_function_repeats_its_collectives_or_is_refused(on_ranks, mode):
     def main():
+        def trace(function):
+            with mode():
+                return torch.jit.trace(function, torch.zeros(4), check_trace=False)
+
         own = torch.arange(4.0) + hvd.rank()
-        traced = torch.jit.trace(lambda x: x + hvd.allreduce(own), own, check_trace=False)
-        assert_same(traced(torch.zeros(4)), torch.arange(4.0) + 0.5)
+        for function in (
+            hvd.allreduce,
+            hvd.allgather,
+            hvd.alltoall,
+            hvd.reducescatter,
+            lambda x: hvd.broadcast(x, 1),
+            lambda x: hvd.allreduce(x.long(), op=hvd.Max),
+            lambda x: x + hvd.allreduce(own),
+        ):
+            assert_same(trace(lambda x, call=function: call(x))(own), function(own))
+        for function in (hvd.allreduce_, lambda x: hvd.synchronize(hvd.allreduce_async(x))):
+            with pytest.raises(RuntimeError, match="can't record an in-place or asynchronous"):
+                trace(lambda x, call=function: call(x))
+
+    on_ranks(2, main)
+
+
+def test_a_trace_repeats_the_programs_own_function_with_a_collective_in_place(on_ranks):
+    def main():
+        class Average(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, tensor):
+                return hvd.allreduce_(tensor.clone())
+
+        traced = torch.jit.trace(lambda x: Average.apply(x), torch.zeros(4), check_trace=False)
+        assert_same(traced(torch.arange(4.0) + hvd.rank()), torch.arange(4.0) + 0.5)
 
     on_ranks(2, main)
