@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -20,7 +21,9 @@ def doctor(tmp_path):
     """Return a function that runs the command in a small environment, with more files in it."""
     venv.create(home := tmp_path / "venv", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-    for module in (hvrun, numpy, cloudpickle):
+    # Ranks would follow a link to an installed hvrun, and find the packages beside it.
+    shutil.copytree(Path(hvrun.__file__).parent, packages / "hvrun")
+    for module in (numpy, cloudpickle):
         (packages / module.__name__).symlink_to(Path(module.__file__).parent)
 
     def doctor(files, *arguments):
