@@ -93,8 +93,9 @@ class _TorchBridge(Bridge[torch.Tensor]):
         return "cpu" if tensor.is_cpu else tensor.device.type
 
     def run(self, build: Builder, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        requires_grad = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-        if (requires_grad and torch.is_grad_enabled()) or is_traced():
+        if is_traced() or (
+            torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
+        ):
             return list(_DifferentiableCollective.apply(build, *tensors))
         return super().run(build, tensors)
 
@@ -131,7 +132,8 @@ class _DifferentiableCollective(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, build: Builder, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        collective = Bridge.prepare(bridge, build, list(tensors), tuple)  # A trace may record this.
+        # A trace calls this function again at each replay, so it skips the bridge's refusal.
+        collective = Bridge.prepare(bridge, build, list(tensors), tuple)
         outputs: tuple[torch.Tensor, ...] = collective.run()
         ctx.adjoint, ctx.inputs = derivatives.adjoint(collective), len(tensors)
         return outputs
